@@ -135,7 +135,7 @@ class Conversation:
     def answered(self) -> bool:
         """The last word is the model's, and it calls for nothing more."""
         last = self.messages[-1] if self.messages else None
-        return isinstance(last, AssistantMessage) and not last.tool_calls and not has_failed(last)
+        return isinstance(last, AssistantMessage) and not (last.tool_calls or last.paused or has_failed(last))
 
     def apply(self, record: Record) -> None:
         if record.v > FORMAT_VERSION:

@@ -159,6 +159,8 @@ class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
     model: str | None = None
     usage: Usage | None = None
     stop_reason: StopReason | None = None
+    paused: bool = False
+    """The vendor stopped in the middle of its turn, which goes on with the next request."""
 
     @property
     def text(self) -> str:

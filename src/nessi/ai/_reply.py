@@ -14,6 +14,7 @@ from typing import Any, TypedDict
 from msgspec.structs import replace
 
 from . import _limits as limits
+from ._arguments import as_meant, parse_arguments
 from ._errors import ProviderError
 from ._events import (
     REJECTED_CALL,
@@ -27,7 +28,6 @@ from ._events import (
     StreamEvent,
     UsageEvent,
 )
-from ._json import decode
 from ._messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
 from ._request import CHARS_PER_TOKEN, Rates, Request, estimate_tokens
 
@@ -62,7 +62,7 @@ class Draft:
     def has_whole_arguments(self) -> bool:
         if self.ended or not (self.parts and self.parts[-1].rstrip().endswith("}")):
             return self.ended
-        return isinstance(_parse_arguments("".join(self.parts)), dict)
+        return isinstance(parse_arguments("".join(self.parts)), dict)
 
 
 class Reply:
@@ -98,6 +98,8 @@ class Reply:
         """As last reported by the vendor."""
         self.finish_reason: StopReason | None = None
         self.refusal: str | None = None
+        self.paused = False
+        """The vendor has stopped a turn that it goes on with when asked again."""
         self.sent = False
         """The vendor may be working on the request, so it is not free."""
         self.done = False
@@ -169,7 +171,7 @@ class Reply:
             self._close(draft, Text(text))
         elif draft.kind == "thinking":
             self._close(draft, Thinking(text))
-        elif draft.name and isinstance(args := _parse_arguments(text), dict):
+        elif draft.name and isinstance(args := parse_arguments(text), dict):
             self._close(draft, ToolCall(draft.call_id, draft.name, args))
 
     def refuse(self, why: str) -> None:
@@ -243,7 +245,7 @@ class Reply:
             reason = "tool_use" if any(isinstance(block, ToolCall) for block in blocks) else "stop"
         self.finish_reason = reason
         if blocks or not early:
-            self.message = AssistantMessage(blocks, self.model, usage, reason)
+            self.message = AssistantMessage(blocks, self.model, usage, reason, self.paused and not early)
         if self.total_usage:
             self.events.append(UsageEvent(self.total_usage, reason, **self._scope))
         if cut_short:
@@ -251,6 +253,8 @@ class Reply:
             self.report(cut_short)
 
     def _close(self, draft: Draft, block: Block | None) -> None:
+        if type(block) is ToolCall:
+            block = as_meant(block, draft.parts, self.request.tools)
         if block and (draft.signature or draft.extra or (draft.kind == "thinking" and not block.origin)):
             signature, extra = draft.signature or block.signature, draft.extra or block.extra
             block = replace(block, signature=signature, extra=extra, origin=self.origin)
@@ -284,7 +288,7 @@ class Reply:
             self._close(draft, ToolCall(draft.call_id, draft.name, {}))
             return
         else:
-            problem = _parse_arguments(text)
+            problem = parse_arguments(text)
             issue = Issue(
                 "malformed_tool_call", f"The call's arguments {problem}.", reason="invalid_arguments"
             )
@@ -301,18 +305,3 @@ class Reply:
             total=tokens_in + tokens_out,
             estimated=True,
         )
-
-
-def _parse_arguments(text: str) -> dict[str, Any] | str:
-    """The arguments, or what is wrong with them."""
-    if len(text) > limits.ARGUMENT_CHARS:
-        return f"are longer than the limit of {limits.ARGUMENT_CHARS:,} characters"
-    try:
-        args: Any = decode(text, exact=True)
-    except ValueError as error:
-        return f"are not valid JSON ({error})"
-    if not isinstance(args, dict):
-        return "are not a JSON object"
-    if len(text) > 2 * limits.JSON_DEPTH and limits.too_deep(args):
-        return f"nest deeper than the limit of {limits.JSON_DEPTH} levels"
-    return args
