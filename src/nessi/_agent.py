@@ -14,7 +14,7 @@ from ._run import Run
 from ._settings import AgentOptions, RunOptions, Settings
 from ._store import Store
 from ._structured import Extraction, Structured
-from ._summarize import summarize
+from ._summarize import DEFAULT, summarize
 from ._tools import ToolLike
 from ._turns import Goal
 from .ai import Provider, UserMessage
@@ -36,6 +36,7 @@ class Agent(Settings):
         refuse_unknown("Agent()", options, AgentOptions.__optional_keys__)
         if cast(object, options.get("compactor")) is summarize:
             raise TypeError("summarize makes the compactor, so call it: compactor=nessi.summarize().")
+        options.setdefault("compactor", DEFAULT)
         super().__init__(provider=ai.provider(provider) if isinstance(provider, str) else provider, **options)
 
     def replace(self, *, provider: Provider | str | None = None, **options: Unpack[AgentOptions]) -> Self:
@@ -77,7 +78,7 @@ class Agent(Settings):
     ) -> Loop:
         """A loop that only runs the compactor, or `summarize()` if the agent has none."""
         options = RunOptions(store=store, loop_id=loop_id, deps=deps, credits=credits)
-        return Loop(Compacting(Run(self, _checked(options)), self.compactor or summarize()))
+        return Loop(Compacting(Run(self, _checked(options)), self.compactor or DEFAULT))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"An Agent is immutable. Use agent.replace({name}=...).")
@@ -96,6 +97,8 @@ def _checked(options: RunOptions) -> RunOptions:
         )
     if (credits := options.get("credits")) is not None and not hasattr(credits, "remaining"):
         raise TypeError("credits= takes an object with remaining() and deduct(), such as nessi.Budget(1000).")
+    if (steering := options.get("steering")) is not None and not callable(steering):
+        raise TypeError("steering= takes a function (ctx) -> messages. For one message, use loop.steer().")
     if loop_id is not None and not (isinstance(loop_id, str) and loop_id and scrub(loop_id) == loop_id):
         raise ValueError(f"loop_id must be text that is not empty, not {loop_id!r}.")
     if options.get("on_request") not in (None, "wait", "pause"):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from ._answers import store_answers
 from ._callbacks import settled
 from ._conversation import OpenCall
+from ._copies import detached
 from ._errors import ToolError
 from ._events import (
     ApprovalResponse,
@@ -139,12 +140,9 @@ class Calls:
         """The tool and its arguments, or why the call cannot run."""
         call, tool = job.call, job.tool
         answer = job.open_call.answers.get(call.id)
-        if job.open_call.started and not (tool and tool.idempotent):
+        is_denied = isinstance(answer, ApprovalResponse) and not answer.approved
+        if is_denied or (job.open_call.started and not (tool and tool.idempotent)):
             return abandoned(job.open_call)
-        if isinstance(answer, ApprovalResponse) and not answer.approved:
-            return failure(
-                call, "denied", "The user denied this call." + (f" {answer.reason}" if answer.reason else "")
-            )
         if tool is None:
             names = ", ".join(self._run.tools.by_name) or "none"
             return failure(call, "unknown_tool", f"There is no tool {call.name}. The tools are: {names}.")
@@ -187,7 +185,7 @@ class Calls:
         asked = job.open_call.asked.get(position)
         if not asked or asked.request.call_id != request.call_id:
             await self._run.journal.write(Asked(job.call.id, position, request))
-        self._run.emit(request)
+        self._run.emit(detached(request))
 
     async def _time_client(self, job: Job, timeout: float) -> None:
         left = job.open_call.asked[0].at + timeout - time.time()
@@ -245,12 +243,13 @@ class Calls:
             message.name,
             copy_json(message.result),
             message.is_error,
-            files=message.files,
+            files=list(message.files) or (),
             **run.scope,
         )
         self._end(job, end)
 
     def _end(self, job: Job, event: ToolExecutionEnd) -> None:
+        job.has_ended = True
         job.drop_questions()
         if job.alarm:
             job.alarm.cancel()

@@ -22,6 +22,8 @@ class Channel:
     def put(self, events: Iterable[Event], *, last: bool = False) -> bool:
         """Never blocks. True says that the buffer is full: wait for `caught_up`."""
         with self._lock:
+            if self.closed:
+                return False
             if self.has_reader:
                 self._events += events
             self.closed = last

@@ -24,10 +24,15 @@ from .records import Compacted
 
 
 async def is_due(run: Run) -> bool:
-    threshold, window = run.agent.compact_at, run.agent.provider.context_window
+    threshold = run.agent.compact_at
+    if threshold is None:
+        if not run.agent.compacts_early:
+            return False
+        threshold = 0.85
     if callable(threshold):
         with run.calling("compact_at"), run.control.interruptible():
             return await settled(threshold(run.context()))
+    window = run.agent.provider.context_window
     return window is not None and run.context().tokens >= threshold * window
 
 

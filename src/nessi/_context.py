@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -18,6 +19,8 @@ else:
     Deps = TypeVar("Deps", covariant=True)
 
 _NO_DEPS: Any = None
+
+inside_tool = ContextVar("inside_tool", default=False)
 
 
 class Cancelled(threading.Event):

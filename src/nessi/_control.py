@@ -110,7 +110,11 @@ class Control:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._depth -= 1
+        if self._depth or asyncio.current_task() is not self._task:
+            return  # between here and the outer block is the application's code, with its own cancel scopes
         if isinstance(error, asyncio.CancelledError):
+            if not (self.stopping or (self._task and self._task.cancelling())):
+                raise RuntimeError("Something that it waited for was cancelled.") from error
             self.absorb_cancellation()
             self.check()
 

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from typing import assert_never
 
 from ._aggregate import Aggregate, CallSummary, Timing, TurnSummary
+from ._copies import detached
 from ._errors import StoreError
 from ._events import Answer, EndReason, ToolActionRequest
 from .ai import AssistantMessage, Issue, Message, ToolCall, ToolResultMessage, Usage, UserMessage
 from .ai._events import REJECTED_CALL
+from .ai._json import copy_json
 from .ai._messages import UNFINISHED
 from .records import (
     FORMAT_VERSION,
@@ -24,6 +26,7 @@ from .records import (
     CallStarted,
     Compacted,
     Imported,
+    LeftOut,
     LoopEnded,
     LoopStarted,
     Record,
@@ -60,13 +63,13 @@ class Turn:
     def summary(self, message: AssistantMessage) -> TurnSummary:
         rejected = {issue.call_id for issue in self.issues if issue.kind in REJECTED_CALL}
         calls = [
-            CallSummary(call.id, call.name, call.args, result.result, result.is_error)
+            CallSummary(call.id, call.name, copy_json(call.args), copy_json(result.result), result.is_error)
             if (result := self.results.get(call.id))
-            else CallSummary(call.id, call.name, call.args)
+            else CallSummary(call.id, call.name, copy_json(call.args))
             for call in message.tool_calls
             if call.id not in rejected
         ]
-        return TurnSummary(message, self.usage or Usage(), calls, self.issues.copy())
+        return TurnSummary(detached(message), self.usage or Usage(), calls, self.issues.copy())
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +78,7 @@ class LoopState:
     input: UserMessage | None = None
     messages_before: int = 0
     summaries_before: int = 0
+    left_out_before: int = 0
     turns: list[Turn] = field(default_factory=list)
     turn_count: int = 0
     """What `max_turns` limits: the turns that did not fail, since the input or the last steering."""
@@ -108,6 +112,7 @@ class Conversation:
         self.last_record: Record | None = None
         self.messages: list[Message] = []
         self.summaries: list[Compacted] = []
+        self.left_out: list[LeftOut] = []
         self.measured_from = 0
         """Usage in messages before this index says nothing of the context as it is now."""
         self.has_historical_results = False
@@ -129,7 +134,7 @@ class Conversation:
 
     @property
     def pending(self) -> list[ToolActionRequest]:
-        return [request for call in self.open_calls.values() for request in call.pending]
+        return [detached(request) for call in self.open_calls.values() for request in call.pending]
 
     @property
     def answered(self) -> bool:
@@ -225,7 +230,9 @@ class Conversation:
                 loop.waiting_ms += elapsed
 
     def _start_loop(self, record: LoopStarted) -> LoopState:
-        loop = LoopState(record.loop_id, record.input, len(self.messages), len(self.summaries))
+        loop = LoopState(
+            record.loop_id, record.input, len(self.messages), len(self.summaries), len(self.left_out)
+        )
         self.loops[loop.id] = loop
         self.lineage.append(loop)
         if record.input:
@@ -242,6 +249,8 @@ class Conversation:
         loop.generation_ms += record.generation_ms
         if record.usage:
             loop.usage += record.usage
+        if record.left_out:
+            self.left_out.append(record.left_out)
         if message := record.message:
             self.messages.append(message)
             self._open(message, record)
@@ -283,6 +292,7 @@ class Conversation:
             pass
         del self.messages[loop.messages_before :]
         del self.summaries[loop.summaries_before :]
+        del self.left_out[loop.left_out_before :]
         self.steering_ids = {
             id: index for id, index in self.steering_ids.items() if index < len(self.messages)
         }

@@ -1,7 +1,10 @@
 import threading
+import weakref
+from contextlib import suppress
 from typing import Protocol
 
 from ._callbacks import MaybeAwaitable
+from .ai._billing import Purse
 
 
 class Credits(Protocol):
@@ -29,3 +32,15 @@ class Budget:
 
     def __repr__(self) -> str:
         return f"Budget({self._remaining})"
+
+
+_purses: weakref.WeakValueDictionary[int, Purse] = weakref.WeakValueDictionary()
+
+
+def purse_of(credits: Credits) -> Purse:
+    """The same for all loops on these credits. It lives as long as they do, or else as those loops."""
+    if not (purse := _purses.get(id(credits))):
+        purse = _purses[id(credits)] = Purse()
+        with suppress(TypeError):
+            weakref.finalize(credits, id, purse)
+    return purse

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._channel import call_on
-from ._context import Question, ToolContext
+from ._context import Question, ToolContext, inside_tool
 from ._conversation import OpenCall
 from ._events import Answer, ToolActionRequest, ToolProgress
 from ._invoke import call_tool, crashed, returned
@@ -42,6 +42,7 @@ class Job:
         self.outcome: Outcome | None = None
         self.questions: deque[OpenQuestion] = deque()
         self.announced_request = False
+        self.has_ended = False
         self.is_cleared = False
         """Its `needs_approval` function has said no."""
         self.alarm: asyncio.TimerHandle | None = None
@@ -98,6 +99,7 @@ class Job:
             deadline.reschedule(now + self._time_left)
 
     async def _work(self, tool: AnyTool, args: dict[str, Any]) -> None:
+        inside_tool.set(True)
         try:
             with observed(step := ToolStep(tool.spec, self.call)):
                 self.outcome = await self._execute(tool, args)
@@ -135,7 +137,11 @@ class Job:
         event = ToolProgress(self.call.id, self.call.name, normalise(data)[0], **run.scope)
 
         def send() -> None:
-            if self.task and not self.task.done() and run.channel.backlog < _BUFFERED_PROGRESS:
+            if (
+                self.task
+                and not (self.task.done() or self.has_ended)
+                and run.channel.backlog < _BUFFERED_PROGRESS
+            ):
                 run.emit(event)
 
         if self.task:

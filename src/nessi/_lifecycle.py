@@ -142,6 +142,20 @@ class Conversing(Work):
         elif self.input and conversation.open_calls and run.options.get("if_pending") == "raise":
             names = ", ".join(open_call.call.name for open_call in conversation.open_calls.values())
             raise ValueError(f'Calls are pending ({names}). Answer them first, or pass if_pending="close".')
+        if (known is conversation.latest and not (known and known.final)) if known else self.input is None:
+            self._refuse_anothers_calls(conversation)
+
+    def _refuse_anothers_calls(self, conversation: Conversation) -> None:
+        """An answer is for the call that was shown, which another agent would close or run as something else."""
+        agent = self.run.agent
+        for open_call in conversation.open_calls.values():
+            for asked in open_call.asked.values():
+                name, asker = open_call.call.name, asked.request.agent_id or agent.agent_id
+                if asker != agent.agent_id or (agent.fixed_tools and name not in agent.fixed_tools.by_name):
+                    raise ValueError(
+                        f"The agent {asker!r} has an open call to its tool {name}, which this agent "
+                        f"({agent.agent_id!r}) cannot go on with. Resume with that agent, or send new input."
+                    )
 
     async def play(self) -> LoopEnd:
         run, conversation = self.run, self.run.conversation
@@ -177,7 +191,7 @@ class Conversing(Work):
             run.report(unmatched(answer))
         if loop.final and loop in run.conversation.lineage:
             return self._end_of(loop, loop.final.reason, list(loop.final.undelivered))
-        return self._end_of(loop, "aborted")
+        return self._end_of(loop if loop in run.conversation.lineage else LoopState(loop.id), "aborted")
 
     async def _store_end(self, reason: Ending) -> None:
         run = self.run

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from ._channel import call_on, resolve
-from ._errors import LoopError
+from ._context import inside_tool
+from ._errors import LoopError, ToolError
 from ._events import Answer, Event, LoopEnd, Steer
 from ._input import checked_answer
 from ._lifecycle import Work
@@ -58,6 +59,12 @@ class Loop:
             pass
         end = self._work.end
         assert end
+        if end.pending and inside_tool.get() and self._run.options.get("store") is None:
+            raise ToolError(
+                f"The agent that this tool runs needs an answer for its call to {end.pending[0].name}, and has "
+                "no store to wait in, so that call was not run. Iterate its loop, and pass each request on with "
+                "ctx.request_approval()."
+            )
         if end.reason in ("stop", "paused", "aborted"):
             return end
         raise LoopError(self._explain(end), end) from self._run.cause

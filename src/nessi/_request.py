@@ -7,30 +7,31 @@ from contextlib import aclosing
 from ._control import Ended
 from ._observe import RequestStep, observed
 from ._run import Run, logger
-from .ai import Issue, Provider, ProviderError, Rates, Reply, Request
-
-_A_CREDIT_A_TOKEN = Rates()
+from .ai import Issue, Provider, ProviderError, Reply, Request
+from .ai._billing import Unpriced, paying
+from .ai._recovery import Writer
 
 
 class ModelRequest:
     def __init__(self, run: Run, provider: Provider, request: Request, *, shown: bool) -> None:
         self.reply = Reply(request, run.scope, run.call_ids if shown else None)
-        self.reply.rates = None if run.credits is None else _A_CREDIT_A_TOKEN
+        self.reply.rates = Unpriced(purse=run.purse) if run.purse else None
         self.seconds = 0.0
         """Without the time spent waiting for the reader."""
         self._run = run
         self._provider = provider
         self._shown = shown
 
-    async def make(self) -> None:
+    async def make(self, write: Writer | None = None) -> None:
         """Closes `reply` whatever happens. A provider's failure is left in it, not raised."""
         run, reply = self._run, self.reply
         failure, interrupted = None, False
         started = time.perf_counter()
+        paying.set(run.purse)
         with observed(RequestStep(self._provider, reply)):
             try:
                 with run.control.interruptible():
-                    async with aclosing(self._provider.write(reply)) as reads:
+                    async with aclosing((write or self._provider.write)(reply)) as reads:
                         await self._pass_on(reads)
             except ProviderError as error:
                 failure = error.issue

@@ -57,6 +57,8 @@ def abandoned(open_call: OpenCall) -> Outcome:
         return Outcome(
             ToolResultMessage(call.id, call.name, answer.result, answer.is_error, files=answer.files)
         )
+    if answer and not answer.approved:
+        return failure(call, "denied", f"The user denied this call. {answer.reason or ''}".rstrip())
     if open_call.started:
         return failure(call, "not_returned", "The call was started but did not return. It may have run.")
     return failure(call, "not_run", "The call was not run.")

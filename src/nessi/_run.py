@@ -11,6 +11,7 @@ from ._channel import Channel
 from ._context import LoopContext
 from ._control import Control, Ended
 from ._conversation import Conversation
+from ._credits import purse_of
 from ._errors import StoreError
 from ._events import Event
 from ._journal import Journal, describe
@@ -35,6 +36,9 @@ class Run:
         self.store = MemoryStore() if store is None else store
         self.deps = options.get("deps")
         self.credits = options.get("credits")
+        self.purse = None if self.credits is None else purse_of(self.credits)
+        if self.purse:
+            self.purse.note(agent.provider.rates)
         self.loop_id = options.get("loop_id") or new_id()
         self.on_request = options.get("on_request")
         self.control = Control()
@@ -50,7 +54,8 @@ class Run:
     def settle_in(self) -> None:
         """Take up the conversation as read, and the loop's id as it is now known."""
         self.conversation: Conversation = self.journal.conversation
-        self.view = View(self.conversation, self.loop_id, self.agent.max_tool_result_chars)
+        model = f"{self.agent.provider.name}:{self.agent.provider.model}"
+        self.view = View(self.conversation, self.loop_id, model, self.agent.max_tool_result_chars)
         self.call_ids = self.conversation.call_ids.copy()
         self.leave_turn()
 

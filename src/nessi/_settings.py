@@ -37,13 +37,13 @@ class AgentOptions(TypedDict, total=False):
     system_prompt: str | None
     tools: Iterable[ToolLike] | Resolver
     agent_id: str
-    max_turns: int
+    max_turns: int | None
     temperature: float | None
     max_output_tokens: int | None
     reasoning_effort: str | None
     extra_body: Mapping[str, Any] | None
     compactor: Compactor | None
-    compact_at: float | Callable[[LoopContext[Any]], MaybeAwaitable[bool]]
+    compact_at: float | Callable[[LoopContext[Any]], MaybeAwaitable[bool]] | None
     max_tool_result_chars: int | None
     max_parallel_tools: int | None
 
@@ -64,13 +64,13 @@ class Settings:
     system_prompt: str | None = None
     tools: Iterable[ToolLike] | Resolver = ()
     agent_id: str = "main"
-    max_turns: int = 50
+    max_turns: int | None = 50
     temperature: float | None = None
     max_output_tokens: int | None = None
     reasoning_effort: str | None = None
     extra_body: Mapping[str, Any] | None = field(default=None, repr=False)
     compactor: Compactor | None = None
-    compact_at: float | Callable[[LoopContext[Any]], MaybeAwaitable[bool]] = 0.85
+    compact_at: float | Callable[[LoopContext[Any]], MaybeAwaitable[bool]] | None = None
     max_tool_result_chars: int | None = None
     max_parallel_tools: int | None = None
     fixed_tools: Toolset | None = field(default=None, init=False, repr=False)
@@ -84,9 +84,21 @@ class Settings:
         if not isinstance(self.agent_id, str) or not isinstance(self.system_prompt, str | None):
             raise TypeError("agent_id and system_prompt are strings.")
         for name in ("max_turns", "max_output_tokens", "max_tool_result_chars", "max_parallel_tools"):
-            if (value := getattr(self, name)) is not None and value < 1:
+            if not isinstance(value := getattr(self, name), int | None):
+                raise TypeError(f"{name} must be a whole number or None, not {value!r}.")
+            if value is not None and value < 1:
                 raise ValueError(f"{name} must be at least 1, not {value}.")
-        if not callable(self.compact_at) and not 0 < self.compact_at <= 1:
+        if not isinstance(self.temperature, int | float | None):
+            raise TypeError(f"temperature must be a number, not {self.temperature!r}.")
+        if not isinstance(self.reasoning_effort, str | None):
+            raise TypeError(
+                f'reasoning_effort must be a string such as "low", not {self.reasoning_effort!r}.'
+            )
+        if self.compactor is not None and not callable(self.compactor):
+            raise TypeError(
+                f"compactor must be a function such as nessi.summarize(), not {self.compactor!r}."
+            )
+        if self.compact_at is not None and not callable(self.compact_at) and not 0 < self.compact_at <= 1:
             raise ValueError(
                 f"compact_at must be a function or a ratio above 0 and up to 1, not {self.compact_at}."
             )
@@ -101,6 +113,11 @@ class Settings:
             vars(self).update(tools=tools, fixed_tools=fixed if len(fixed.specs) == len(tools) else None)
         if self.extra_body:
             vars(self).update(extra_body=dict(self.extra_body))
+
+    @property
+    def compacts_early(self) -> bool:
+        """The default compactor waits for a refusal."""
+        return not getattr(self.compactor, "is_default", False)
 
     def options_with(self, **changes: object) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "fixed_tools"} | changes

@@ -11,6 +11,7 @@ from typing import get_args
 from ._aggregate import Aggregate
 from ._claims import Holder, is_held
 from ._conversation import Conversation
+from ._copies import detached
 from ._errors import StoreConflict
 from ._events import EndReason, ToolActionRequest
 from .ai import Message
@@ -67,7 +68,7 @@ class Store(ABC):
 
     async def messages(self) -> list[Message]:
         """The whole history, compacted parts included."""
-        return Conversation(await self.load(0)).messages
+        return list(map(detached, Conversation(await self.load(0)).messages))
 
     async def state(self) -> State:
         # Asked first: a loop that ended during the load would leave stale requests looking answerable.
@@ -83,7 +84,7 @@ class Store(ABC):
         return [
             StoredLoop(
                 loop.id,
-                conversation.messages[loop.messages_before : end],
+                list(map(detached, conversation.messages[loop.messages_before : end])),
                 loop.aggregate(),
                 loop.reason,
                 loop.final is not None,

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ._compaction import safe_cut
+from ._callbacks import settled
+from ._compaction import compact, safe_cut
+from ._run import Run
 from ._settings import CompactionContext, Compactor, Summary
-from ._view import SUMMARY_HEADING, truncate
+from ._view import SUMMARY_HEADING
 from .ai import (
     File,
     Message,
@@ -20,6 +22,8 @@ from .ai import (
     result_text,
     to_json,
 )
+from .ai._errors import is_refusal
+from .ai._omissions import truncate
 
 _PROMPT = (
     "Summarise this conversation for an assistant who will continue it and will see nothing else of it. Keep the "
@@ -28,6 +32,7 @@ _PROMPT = (
 )
 _TOOL_CHARS = 2000
 _SMALLEST_PIECE = 200
+_MOST_RESCUES = 5
 
 
 def summarize(provider: Provider | None = None, *, keep: float = 0.25, prompt: str = _PROMPT) -> Compactor:
@@ -48,6 +53,43 @@ def summarize(provider: Provider | None = None, *, keep: float = 0.25, prompt: s
         return Summary(text, end) if text else None
 
     return compactor
+
+
+DEFAULT = summarize()
+vars(DEFAULT)["is_default"] = True
+
+
+async def make_room(run: Run, earlier_tries: int) -> bool:
+    """After a refusal: by the agent's compactor, or by a summary, or at last by leaving messages out."""
+    has_summary = bool(run.conversation.summaries)
+    is_last_try = earlier_tries == _MOST_RESCUES - 1 or (has_summary and run.view.messages().new_from == 1)
+
+    async def rescue(ctx: CompactionContext[Any]) -> tuple[str, int] | None:
+        for compactor in () if is_last_try else dict.fromkeys([run.agent.compactor or DEFAULT, DEFAULT]):
+            try:
+                proposal = await settled(compactor(ctx))
+            except ProviderError as error:
+                if not (is_refusal(error.issue) or error.reason == "unusable_summary"):
+                    raise  # an outage must not cost the history
+                continue
+            if proposal and proposal[0].strip() and safe_cut(ctx.messages, proposal[1]) > has_summary:
+                return proposal
+        return _left_out(ctx, keep=0 if is_last_try else 0.25)
+
+    if earlier_tries >= _MOST_RESCUES:
+        return False
+    await run.require_credits()
+    return (await compact(run, rescue, overflowed=True)).summary is not None
+
+
+def _left_out(ctx: CompactionContext[Any], keep: float) -> Summary:
+    end = min(_start_of_kept(ctx.messages, int(estimate_tokens(ctx.messages) * keep), True), ctx.new_from)
+    end = end if keep and end > 1 else ctx.new_from
+    text = f"{end} earlier messages are left out, because the provider refused the conversation with them."
+    inputs = [(index, each) for index, each in enumerate(ctx.messages) if isinstance(each, UserMessage)]
+    if inputs and inputs[-1][0] < end:  # the model is in the middle of that task
+        text += f" The user's last message was: {truncate(inputs[-1][1].text, _TOOL_CHARS // 2)}"
+    return Summary(text, end)
 
 
 def _would_free_little(ctx: CompactionContext[Any], end: int) -> bool:
@@ -86,7 +128,7 @@ async def _summarise(ctx: CompactionContext[Any], provider: Provider, prompt: st
         try:
             completion = await ctx.request(provider, request)
         except ProviderError as error:
-            if not error.context_overflow or piece <= _SMALLEST_PIECE:
+            if not is_refusal(error.issue) or piece <= _SMALLEST_PIECE:
                 raise
             piece = min(piece, len(transcript) - done) // 2 or 1
             continue

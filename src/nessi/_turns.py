@@ -16,14 +16,18 @@ from ._compaction import compact, is_due
 from ._context import LoopContext
 from ._control import Ending
 from ._conversation import Conversation, LoopState, has_failed
+from ._copies import detached
 from ._events import Steer, SteerApplied, TurnEnd, TurnStart
 from ._request import ModelRequest
 from ._results import failure
 from ._run import Run
 from ._settings import Steering
+from ._summarize import make_room
 from .ai import AssistantMessage, Issue, Reply, Request, ResponseFormat, ToolCall
 from .ai._json import scrub
 from .ai._messages import UNFINISHED
+from .ai._omissions import describe
+from .ai._recovery import Search, declined
 from .records import CallFinished, Record, Replied, Steered
 
 _MALFORMED_TRIES = 3
@@ -43,7 +47,7 @@ async def take_turns(run: Run, loop: LoopState, goal: Goal) -> Ending:
         await run.resolve_tools()
         with _turn(run, loop, len(loop.turns) - 1, resumed=True):
             await _run_calls(run)
-    overflowed = compacted = False
+    search, rescues, compacted = _search(run), 0, False
     while not conversation.open_calls:
         await run.catch_up()
         await store_answers(run)
@@ -58,24 +62,29 @@ async def take_turns(run: Run, loop: LoopState, goal: Goal) -> Ending:
             text = f"The model wrote no usable tool call in {_MALFORMED_TRIES} tries."
             run.report(Issue("provider_error", text, reason="malformed_tool_calls"))
             return "error"
-        if loop.turn_count >= agent.max_turns:
+        if agent.max_turns and loop.turn_count >= agent.max_turns:
             return "max_turns"
         await run.require_credits()
-        if agent.compactor and not compacted and (overflowed or await is_due(run)):
-            compaction = await compact(run, agent.compactor, overflowed=overflowed)
-            if overflowed and not compaction.summary:
-                return "context_overflow"
+        if agent.compactor and not compacted and await is_due(run):
+            await compact(run, agent.compactor)
             compacted = True
             continue  # that took time and credits, so look at everything again
         await run.resolve_tools()
         with _turn(run, loop, len(loop.turns)):
-            problem = await _ask_model(run, goal)
+            problem = await _ask_model(run, goal, search)
             await _run_calls(run)
-        if problem and (overflowed or not (problem.context_overflow and agent.compactor)):
+        if not problem:
+            search, rescues, compacted = _search(run), 0, False
+        elif search.needs_room and await make_room(run, rescues):
+            rescues, compacted = rescues + 1, True
+        else:
             return "context_overflow" if problem.context_overflow else "error"
-        overflowed, compacted = problem is not None, False
     await run.catch_up()
     return "paused"
+
+
+def _search(run: Run) -> Search:
+    return Search(run.agent.provider.write, may_shorten=run.agent.compactor is not None)
 
 
 @contextmanager
@@ -86,21 +95,27 @@ def _turn(run: Run, loop: LoopState, index: int, *, resumed: bool = False) -> It
         with run.calling("loop"):
             yield
     finally:
-        run.emit(TurnEnd(loop.turns[index].message if index < len(loop.turns) else None, **run.scope))
+        message = loop.turns[index].message if index < len(loop.turns) and run.channel.has_reader else None
+        run.emit(TurnEnd(message and detached(message), **run.scope))
         run.leave_turn()
 
 
-async def _ask_model(run: Run, goal: Goal) -> Issue | None:
+async def _ask_model(run: Run, goal: Goal, search: Search) -> Issue | None:
     """Stream a reply and store it, however far it came. Returns what keeps it from counting, if anything."""
     request = ModelRequest(run, run.agent.provider, _next_request(run, goal), shown=True)
-    await request.make()
+    await request.make(search.write)
     reply = request.reply
     run.journal.unsaved_issues += reply.issues
-    if non_answer := _non_answer(reply):
+    non_answer = _non_answer(reply)
+    left_out = None
+    if omissions := search.lasting_omissions(passed=reply.has_output and reply.finish_reason != "error"):
+        run.report(Issue("provider_error", describe(omissions, run.view.messages()), reason="left_out"))
+        left_out = run.view.for_the_log(omissions)
+    if non_answer:
         run.report(non_answer)
     message, closed_calls = _settle_unusable_calls(reply)
     await run.journal.write(
-        Replied(message, reply.total_usage, round(request.seconds * 1000, 3)), *closed_calls
+        Replied(message, reply.total_usage, round(request.seconds * 1000, 3), left_out), *closed_calls
     )
     await run.pay()
     run.control.check()
@@ -136,8 +151,7 @@ def _non_answer(reply: Reply) -> Issue | None:
     if reply.failure or not (reply.message and has_failed(reply.message)):
         return None
     if reply.finish_reason == "error":
-        text = f"The model declined to answer: {reply.refusal or 'no reason given'}"
-        return Issue("provider_error", text, reason="refusal")
+        return declined(reply)
     if reply.finish_reason == "max_tokens" and not reply.rejected_calls:
         text = "The model reached its output token limit before it answered."
         return Issue("provider_error", text, reason="max_tokens")

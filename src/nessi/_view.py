@@ -1,5 +1,7 @@
 """The conversation as one loop's model sees it: summarised, with results shortened. The store keeps it all."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from ._conversation import Conversation
@@ -10,36 +12,61 @@ from .ai import (
     ToolResultMessage,
     UserMessage,
     estimate_tokens,
-    result_text,
 )
+from .ai._omissions import Omission, shortened
 from .ai._request import History
-from .records import Compacted
+from .records import Compacted, LeftOut
 
 SUMMARY_HEADING = "Summary of the conversation so far:\n\n"
 
 
 class View:
-    def __init__(self, conversation: Conversation, loop_id: str, max_result_chars: int | None) -> None:
+    def __init__(
+        self, conversation: Conversation, loop_id: str, model: str, max_result_chars: int | None
+    ) -> None:
         self._conversation = conversation
         self._loop_id = loop_id
+        self._model = model
         self._max_result_chars = max_result_chars
         self._summary: Compacted | None = None
+        self._left_out = 0
         self._history = History()
         self.offset = 0
         """Add it to an index in `messages()` to get the index in the conversation."""
 
     def messages(self) -> History:
-        summaries = self._conversation.summaries
-        if summaries and summaries[-1] is not self._summary:
-            self._summary = summary = summaries[-1]
-            self._history = History([UserMessage(f"{SUMMARY_HEADING}{summary.summary}")])
-            self.offset = summary.end - 1
-        new = self._conversation.messages[self.offset + len(self._history) :]
-        if self._max_result_chars or self._conversation.has_historical_results:
+        conversation = self._conversation
+        summary = conversation.summaries[-1] if conversation.summaries else None
+        has_changed = summary is not self._summary or len(conversation.left_out) != self._left_out
+        if has_changed:
+            self._summary, self._left_out = summary, len(conversation.left_out)
+            self._history = History([UserMessage(f"{SUMMARY_HEADING}{summary.summary}")] if summary else ())
+            self.offset = summary.end - 1 if summary else 0
+        new = conversation.messages[self.offset + len(self._history) :]
+        if self._max_result_chars or conversation.has_historical_results:
             new = [self._shorten(each) if type(each) is ToolResultMessage else each for each in new]
         self._history += new
+        if has_changed and self._left_out:
+            self._leave_out()
         self._history.new_from = self._start_of_new_input()
         return self._history
+
+    def for_the_log(self, omissions: Sequence[Omission]) -> LeftOut:
+        stored = [replace(each, messages=list(map(self._stored_index, each.messages))) for each in omissions]
+        return LeftOut(self._model, stored)
+
+    def _stored_index(self, position: int) -> int:
+        return (
+            -len(self._conversation.summaries) if self._summary and not position else position + self.offset
+        )
+
+    def _leave_out(self) -> None:
+        history = self._history
+        positions = {self._stored_index(position): position for position in range(len(history))}
+        for left_out in self._conversation.left_out:
+            for omission in left_out.omissions if left_out.model == self._model else ():
+                for index in positions.keys() & omission.messages:
+                    history[positions[index]] = omission.applied_to(history[positions[index]])
 
     def _start_of_new_input(self) -> int:
         """Input that an earlier loop left unanswered is not new, or it could fail every later loop too."""
@@ -61,15 +88,4 @@ class View:
         historical, limit = message.historical_result, self._max_result_chars
         if historical and historical.origin_loop_id != self._loop_id:
             message = replace(message, result=historical.value, historical_result=None, files=())
-        if limit is not None and len(text := result_text(message.result)) > limit:
-            message = replace(message, result=truncate(text, limit))
-        return message
-
-
-def truncate(text: str, limit: int) -> str:
-    """At most `limit` characters: the start and the end, around a note."""
-    if len(text) <= limit:
-        return text
-    note = f"\n[truncated from {len(text)} characters]\n"
-    half = (limit - len(note)) // 2
-    return text[:half] + note + text[-half:] if half > 0 else text[: limit - 1] + "…"
+        return message if limit is None else shortened(message, limit)

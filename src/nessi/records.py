@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from ._events import Answer, EndReason, ToolActionRequest
 from .ai import AssistantMessage, Issue, Message, ToolResultMessage, Usage, UserMessage
+from .ai._omissions import Omission
 
 FORMAT_VERSION = 1
 
@@ -18,8 +19,10 @@ __all__ = [
     "CallStarted",
     "Compacted",
     "Imported",
+    "LeftOut",
     "LoopEnded",
     "LoopStarted",
+    "Omission",
     "Record",
     "Replied",
     "Rewound",
@@ -46,12 +49,20 @@ class LoopStarted(_Record, tag="loop_started"):
     input: UserMessage | None = None
 
 
+class LeftOut(Struct, frozen=True):
+    """What requests to `model` leave out from now on. An index of -n names the nth summary."""
+
+    model: str
+    omissions: Sequence[Omission]
+
+
 class Replied(_Record, tag="replied"):
     """One turn's model request, with its retries."""
 
     message: AssistantMessage | None = None
     usage: Usage | None = None
     generation_ms: float = 0
+    left_out: LeftOut | None = None
 
 
 class Asked(_Record, tag="asked"):

@@ -1,16 +1,13 @@
 """A request as bytes. Each finished round is encoded once, which also keeps the prefix stable for caches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from ._errors import ProviderError
 from ._json import encode
-from ._messages import Message
-from ._recovery import lighter_history
 from ._repair import Repairer, Rules
-from ._request import History, Request, start_of_new_input
+from ._request import Request
 
 if TYPE_CHECKING:
     from ._http import HttpProvider
@@ -24,30 +21,11 @@ class BodyEncoder:
 
     def __init__(self, provider: "HttpProvider", rules: Rules) -> None:
         self._provider = provider
-        self._rules = rules
         self._options: Request | None = None
         self._head = b""
-        self._start(None)
-
-    def _start(self, lighter: History | None) -> None:
-        self._lighter = lighter  # stands in for the history once the vendor has refused a part of it
-        self._repairer = Repairer(self._rules, f"{self._provider.name}:{self._provider.model}")
+        self._repairer = Repairer(rules, f"{provider.name}:{provider.model}")
         self._pieces: list[bytes] = []  # of finished rounds, as is the piece that is being filled
         self._filling = bytearray()
-
-    def recover(self, messages: Sequence[Message], error: ProviderError) -> bool:
-        """Leave out from now on what the vendor has refused. False if that cannot help."""
-        lighter = lighter_history(self._as_sent(messages), error, self._rules.media_types)
-        if lighter:
-            self._start(History(lighter))
-        return bool(lighter)
-
-    def _as_sent(self, messages: Sequence[Message]) -> Sequence[Message]:
-        if self._lighter is None:
-            return messages
-        self._lighter += messages[len(self._lighter) :]
-        self._lighter.new_from = start_of_new_input(messages)
-        return self._lighter
 
     def encode(self, request: Request) -> list[bytes]:
         """The body in pieces, so that a long history is not copied whole for each request."""
@@ -58,7 +36,7 @@ class BodyEncoder:
             preamble = body.pop(provider.messages_key, [])
             self._head = encode(body | {provider.messages_key: preamble})[:-2] + (b"," if preamble else b"")
             self._options = options
-        *finished, last = self._repairer.advance(self._as_sent(request.messages))
+        *finished, last = self._repairer.advance(request.messages)
         for start in range(0, len(finished), _ROUNDS_AT_ONCE):
             messages: list[Any] = []
             for round in finished[start : start + _ROUNDS_AT_ONCE]:

@@ -58,12 +58,15 @@ _QUOTA = (
     "reached your specified [\\w ]*usage limits",  # Anthropic, 400: "You have reached your specified API usage limits"
     "insufficient (balance|credits)",  # DeepSeek: "Insufficient Balance"; OpenRouter: "Insufficient credits"
     "used all available credits",  # xAI, 403: "Your team ... has either used all available credits or ..."
+    "spend(ing)?.(limit|cap)",  # Anthropic's code with 429: "enforced_spend_limit_reached"
+    "budget.(has been )?exceeded",  # LiteLLM, 400: "Budget has been exceeded! Current cost: ..."
+    "key limit exceeded",  # OpenRouter, 403
     "usage_limit_reached",  # ChatGPT's type, beside "The usage limit has been reached"
     "quotaId=\\w*PerDay",  # Gemini words a minute's limit and a day's alike; only this id tells them apart
 )
 _OVERFLOW = (
     "context.length.exceeded",  # OpenAI's and Groq's code
-    "exceeds? (the )?(available )?context",  # llama.cpp: "request (2009 tokens) exceeds the available context size"
+    "exceeds? (the )?(available |model's )?context",  # llama.cpp: "... exceeds the available context size"
     # Ollama: "the input length exceeds the context length"; OpenAI: "Your input exceeds the context window"
     "max(imum)? context length",  # vLLM, Mistral, OpenRouter: "This endpoint's maximum context length is 200000"
     "longer than the (maximum model|model's context) length",  # vLLM: "... is longer than the maximum model length"
@@ -72,6 +75,7 @@ _OVERFLOW = (
     "range of input length should be",  # Alibaba: "Range of input length should be [1, 8192]"
     "prompt exceeds max length",  # Z.ai: "Prompt exceeds max length"
     "prompt (is )?too long",  # Anthropic: "prompt is too long: 3333404 tokens > 200000 maximum"
+    "string.(too long|above.max.length)|array.(too long|above.max.length)",  # OpenAI, for one text or the list
     "request_too_large",  # Anthropic's type for 413
     "input token count.{0,40}exceeds",  # Gemini: "The input token count (1196265) exceeds the maximum number of ..."
     "maximum prompt length",  # xAI: "This model's maximum prompt length is 131072 but the request contains ..."
@@ -81,6 +85,19 @@ _OVERFLOW = (
     "prompt token count.{0,20}exceeds",  # Copilot: "prompt token count of 131835 exceeds the limit of 128000"
     "exceeded model token limit",  # Moonshot: "Your request exceeded model token limit: 262144"
     "context (the )?overflows|greater than the context length",  # LM Studio: "... is greater than the context length"
+)
+_NEVER_FITS = "request too large for"  # OpenAI, 429, for one request above a minute's tokens
+_FILTERED = (
+    "content.?(filter|policy|management policy)",  # Azure's code, beside "The response was filtered due to ..."
+    "invalid_prompt|was flagged",  # OpenAI: "your prompt was flagged as ..."; OpenRouter, 403: "Your input was flagged"
+    "content violates",  # xAI, 403: "Content violates usage guidelines"
+    "content exists risk",  # DeepSeek
+    "data.?inspection.?failed",  # Alibaba
+    r"\(attention required! \| cloudflare\)",  # a firewall's page, for text that looks like an attack
+)
+_FAILED_CALL = (
+    "tool_use_failed",  # Groq's code, beside "Failed to call a function. Please adjust your prompt."
+    "error parsing tool call",  # Ollama, 500
 )
 _BAD_KEY = (
     "incorrect api key",  # xAI, 400: "Incorrect API key provided"
@@ -112,7 +129,9 @@ _BAD_REQUEST = (  # answered with 500, though no retry can help
 )
 _PATTERNS = {
     "quota": _QUOTA,
+    "tool_use_failed": _FAILED_CALL,
     "context_overflow": _OVERFLOW,
+    "content_filter": _FILTERED,
     "unsupported_file": _NO_FILES,
     "auth": _BAD_KEY,
     "not_found": _NO_MODEL,
@@ -138,6 +157,9 @@ _CODE_STATUSES = {
 }
 
 
+_DETAILED_CODE = re.compile(r'"error_code":\s*"(\w+)')
+
+
 def vendor_error(body: bytes, status: int | None = None, retry_after: float | None = None) -> ProviderError:
     """Classify the body of an error response, or (without `status`) an error frame inside a stream."""
     text = body[:ERROR_BODY_BYTES].decode("utf-8", "replace")
@@ -147,7 +169,7 @@ def vendor_error(body: bytes, status: int | None = None, retry_after: float | No
         message, fields = "", {}
     message = message[:ERROR_BODY_BYTES] or _describe(text)
     codes = [fields.get(name) for name in ("status_code", "code", "status", "type")]
-    names = " ".join(code for code in codes if isinstance(code, str))
+    names = " ".join([*(code for code in codes if isinstance(code, str)), *_DETAILED_CODE.findall(text)])
     # Not the whole body: some vendors quote the request in it, whose words must not decide.
     evidence = " ".join(
         [message, names, *(f"quotaId={id}" for id in re.findall(r'"quotaId":\s*"(\w+)', text))]
@@ -159,6 +181,8 @@ def vendor_error(body: bytes, status: int | None = None, retry_after: float | No
     reason = _reason(stated or implied, evidence)
     if reason == "unsupported_file":
         message += " (the model cannot read this kind of file)"  # some servers do not even mention a file
+    if isinstance(parameter := fields.get("param"), str) and parameter not in message:
+        message += f" (parameter {parameter[:100]})"
     delay = re.search(r'"retryDelay":\s*"([0-9]+(\.[0-9]+)?)s"', text)  # Gemini
     if delay and retry_after is None:
         retry_after = float(delay[1])
@@ -166,10 +190,19 @@ def vendor_error(body: bytes, status: int | None = None, retry_after: float | No
         f"HTTP {status}: {message}" if status else message,
         status=stated,
         retryable=reason in ("server", "rate_limit"),
-        context_overflow=reason == "context_overflow",
+        context_overflow=reason in ("context_overflow", "too_large"),
         reason=reason,
         retry_after=retry_after,
     )
+
+
+def is_refusal(issue: Issue) -> bool:
+    """The vendor has read the request and will not take it, so that one with less in it might pass."""
+    if issue.context_overflow or issue.reason in ("bad_request", "content_filter", "refusal"):
+        return True
+    if issue.reason == "unsupported_file":
+        return issue.status is not None  # otherwise it is nessi that refuses, and the file is new
+    return issue.reason is None and issue.status in (400, 413, 422)
 
 
 def too_large(what: str, limit: int) -> ProviderError:
@@ -188,6 +221,8 @@ def unreadable(body: bytes, problem: str = "") -> ProviderError:
 
 
 def _reason(status: int, evidence: str) -> str:
+    if re.search(_NEVER_FITS, evidence, re.I):
+        return "context_overflow"
     for reason, patterns in _PATTERNS.items():
         # A rate limit may speak of tokens and lengths too.
         if (status != 429 or reason == "quota") and re.search("|".join(patterns), evidence, re.I):

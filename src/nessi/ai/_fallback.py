@@ -2,11 +2,13 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import cached_property
 
-from ._errors import ProviderError
+from ._billing import Purse, Unpriced
+from ._errors import ProviderError, is_refusal
 from ._provider import Provider, WritingProvider
+from ._recovery import EMPTY_REPLY, is_empty
 from ._registry import provider
 from ._reply import Reply
-from ._request import Rates, ResponseFormat
+from ._request import ResponseFormat
 
 
 def fallback(first: Provider | str, *others: Provider | str) -> Provider:
@@ -18,8 +20,10 @@ class _Fallback(WritingProvider):
     def __init__(self, providers: Sequence[Provider]) -> None:
         self._providers = providers
         self.name, self.model = providers[0].name, providers[0].model
-        # Where only some are priced, the others' tokens must still count: at the usual credit each.
-        self.rates = Rates() if any(each.rates for each in providers) else None
+        if any(each.rates for each in providers):  # then the others' tokens must count too
+            self.rates = Unpriced(purse=(purse := Purse()))
+            for each in reversed(providers):
+                purse.note(each.rates)
 
     @cached_property
     def context_window(self) -> int | None:  # type: ignore[override]
@@ -30,19 +34,22 @@ class _Fallback(WritingProvider):
 
     async def answer(self, reply: Reply) -> AsyncGenerator[None, None]:
         request, rates = reply.request, reply.rates
-        overflow = None
+        refusal: ProviderError | None = None
         for left, each in zip(reversed(range(len(self._providers))), self._providers, strict=True):
             reply.request, reply.rates = request, rates
             try:
                 async with aclosing(each.write(reply)) as reads:
                     async for _ in reads:
                         yield
-                return
+                if not (left and is_empty(reply)):
+                    return
+                failure = ProviderError(EMPTY_REPLY)
             except ProviderError as error:
                 failure = error
-            overflow = failure if failure.context_overflow else overflow
+            if failure.context_overflow or (not refusal and is_refusal(failure.issue)):
+                refusal = failure
             if not left:
-                raise overflow or failure  # of all failures, a loop can mend an overflow
+                raise refusal or failure  # of all failures, a loop can mend a refusal
             reply.retry(failure.issue, 0)
             yield
 

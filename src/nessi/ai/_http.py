@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -13,9 +14,11 @@ from msgspec.structs import replace
 
 from ._body import BodyEncoder
 from ._errors import ProviderError, truncated, unreadable
+from ._events import Issue
 from ._framing import Lines, ServerSentEvents
 from ._keywords import refuse_unknown
 from ._messages import Message
+from ._parameters import tuning_of, without_named
 from ._prices import dollar_rates, known_context_window
 from ._provider import WritingProvider
 from ._repair import Round, Rules
@@ -75,6 +78,8 @@ class HttpProvider(WritingProvider):
         self.retries = options.get("retries", 2)
         self.streams = options.get("stream", True)
         self._media_types = options.get("media_types")
+        self._adjustments: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        """Parameters that the model refused, and those that it took instead."""
 
     @cached_property
     def context_window(self) -> int | None:  # type: ignore[override]
@@ -104,22 +109,28 @@ class HttpProvider(WritingProvider):
     # What all adapters share
 
     async def answer(self, reply: Reply) -> AsyncGenerator[None, None]:
-        retries, messages = 0, reply.request.messages
-        encoder = self._encoder(messages)
+        retries, asked = 0, reply.request
+        encoder = self._encoder(asked.messages)
+        for refused, taken in self._adjustments:
+            if refused == tuning_of(asked):
+                asked = reply.request = replace(asked, **taken)
         while True:
             try:
                 async with aclosing(self._attempt(reply, encoder)) as reads:
                     async for _ in reads:
                         yield
-                return
+                break
             except ProviderError as error:
-                recovered = encoder.recover(messages, error)
+                plainer = without_named(reply.request, error.issue)
                 failure = self._service.explain(error, f"{self.name}:{self.model}")
+            if failure.reason == "tool_use_failed":
+                _reject_call(reply, failure.issue)
+                break
             delay = failure.retry_after
             if delay is None:
                 delay = 0.5 * 2 ** min(retries, 4) * random.uniform(0.75, 1)
-            if recovered:
-                delay = 0
+            if plainer:
+                reply.request, delay = plainer, 0
             elif failure.retryable and retries < self.retries and delay <= _LONGEST_RETRY_WAIT:
                 retries += 1
             else:
@@ -127,6 +138,8 @@ class HttpProvider(WritingProvider):
             reply.retry(failure.issue, delay)
             yield
             await asyncio.sleep(delay)
+        if reply.request is not asked:
+            self._adjustments = [*self._adjustments[-15:], (tuning_of(asked), tuning_of(reply.request))]
 
     def _encoder(self, messages: Sequence[Message]) -> BodyEncoder:
         cache = messages.cache if isinstance(messages, History) else {}
@@ -189,6 +202,18 @@ class HttpProvider(WritingProvider):
         if self.framing is ServerSentEvents:
             return start.startswith((b"{", b"["))
         return bool(start) and response.headers.get("content-type", "").startswith("application/json")
+
+
+def _reject_call(reply: Reply, failure: Issue) -> None:
+    """The vendor checks calls itself, and has failed the request for one. The model can try again."""
+    if reply.has_output:
+        reply.retry(failure, 0)
+    named = re.search(r"(?:for tool |call tool ')([\w.-]+)", failure.message)
+    name = named[1] if named else None
+    issue = Issue("malformed_tool_call", failure.message, reason="invalid_arguments", name=name)
+    reply.rejected_calls.append(issue)
+    reply.report(issue)
+    reply.sent, reply.finish_reason = True, "stop"
 
 
 def _decode(

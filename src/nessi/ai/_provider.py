@@ -1,21 +1,20 @@
 """The interface of a provider, and the stream that the built-in ones return."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing
-from typing import Self, TypeAlias, Unpack, get_args
+from typing import Self, Unpack, get_args
 
 from msgspec import Struct
 
+from ._billing import rates_for
 from ._errors import ProviderError
 from ._events import Issue, StreamEvent, UsageEvent
 from ._messages import AssistantMessage, Message, StopReason, Usage, UserMessage
+from ._recovery import Recovery, Writer
 from ._reply import Reply
 from ._request import History, Rates, Request, RequestOptions, ResponseFormat
 from ._sync import iterate
-
-Writer: TypeAlias = Callable[[Reply], AsyncGenerator[None, None]]
-"""Answers `reply.request` by writing to the reply. Yields after each read, and raises `ProviderError`."""
 
 
 class Completion(Struct, frozen=True):
@@ -52,7 +51,7 @@ class Provider(ABC):
     ) -> Completion:
         """The whole reply, or a `ProviderError`."""
         reply = Reply(request_of(messages, options))
-        async for _ in self.write(reply):
+        async for _ in _recovering(self.write, reply):
             reply.events.clear()
         reply.close()
         assert reply.message and reply.finish_reason
@@ -71,7 +70,8 @@ class Provider(ABC):
 
     def _sign(self, reply: Reply) -> None:
         reply.model, reply.origin = self.model, f"{self.name}:{self.model}"
-        reply.rates = self.rates or reply.rates
+        if self.rates or reply.rates:
+            reply.rates = rates_for(reply.origin, self.rates, reply.rates)
 
     def __repr__(self) -> str:
         return f"<{self.name}:{self.model}>"
@@ -136,10 +136,15 @@ def _are_messages(value: object) -> bool:
     return isinstance(value, Sequence) and set(map(type, value)) <= set(get_args(Message))
 
 
+def _recovering(writer: Writer, reply: Reply) -> AsyncGenerator[None, None]:
+    """A loop recovers by itself, and remembers what it found."""
+    return writer(reply) if isinstance(reply.request.messages, History) else Recovery(writer).write(reply)
+
+
 async def _batches(request: Request, writer: Writer) -> AsyncGenerator[list[StreamEvent], None]:
     reply = Reply(request)
     try:
-        async with aclosing(writer(reply)) as reads:
+        async with aclosing(_recovering(writer, reply)) as reads:
             async for _ in reads:
                 yield reply.take()
     except ProviderError as error:
