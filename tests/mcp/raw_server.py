@@ -6,6 +6,7 @@ import sys
 
 names = ["reply", "relist", "crash", "about", "typed", *sys.argv[1:]]
 TYPED = {"outputSchema": {"type": "object", "required": ["n"]}}
+EXTRA = {"typed": TYPED, **json.loads(os.environ.get("EXTRA", "{}"))}  # further fields, by a tool's name
 
 
 def send(**message):
@@ -18,12 +19,13 @@ def answer(method, params):
             offer = {
                 "capabilities": {"tools": {"listChanged": True}},
                 "serverInfo": {"name": "raw", "version": "1"},
+                "instructions": f"I am process {os.getpid()}.",
             }
             return {"result": {"protocolVersion": "2025-11-25", **offer}}
         case "tools/list", _:
             start = int(params.get("cursor", 0))
             tools = [
-                {"name": name, "inputSchema": {"type": "object"}, **(TYPED if name == "typed" else {})}
+                {"name": name, "inputSchema": {"type": "object"}, **EXTRA.get(name, {})}
                 for name in names[start : start + 2]
             ]
             return {
@@ -39,6 +41,9 @@ def answer(method, params):
             with open(params["arguments"]["log"], "a") as log:
                 log.write("ran\n")
             os._exit(1)
+        case "tools/call", "flood":
+            while True:
+                sys.stdout.write("x" * 65536)
         case "tools/call", name:
             about = {
                 "name": name,

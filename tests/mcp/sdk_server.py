@@ -9,7 +9,7 @@ import uvicorn
 from mcp.server.mcpserver import Context, MCPServer
 from starlette.responses import Response
 
-server = MCPServer("test", log_level="ERROR")
+server = MCPServer("test", instructions="Count first.", log_level="ERROR")
 counts = {"calls": 0, "cancelled": 0}
 
 

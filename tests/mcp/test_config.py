@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import sys
 
 import pytest
@@ -59,7 +60,15 @@ async def test_one_server_that_fails_closes_the_others(saved):
     ("content", "cause"),
     [
         ("", "not valid JSON at line 1, column 1, at the end of the file"),
-        ('{\n// mine\n"mcpServers": {}}', "line 2, column 1, at '/'.*no comments"),
+        ('{\n// mine\n"mcpServers": {} "a": 1}', "line 3, column 18, .*missing comma"),
+        (r'{"servers": {"a": {"command": "C:\Users\secret"}}}', "column 34, .*backslash is written twice"),
+        ('{"servers": {"a": {}, "a": {},}}', "'a' appears twice"),
+        pytest.param("//" + " " * 300_000, "256 KB can have no comments", id="long"),
+        ({"servers": {"a": ENTRY | {"envFile": "absent.env"}}}, "envFile .*absent.env: No such file"),
+        ({"servers": {"a": ENTRY | {"sandboxEnabled": True}}}, "'sandboxEnabled': nessi has no such"),
+        ({"servers": {"a": ENTRY | {"args": ["${input:api-key}"]}}}, "variable MCP_INPUT_API_KEY"),
+        ({"servers": {"a": ENTRY | {"args": ["${config:a.b}"]}}}, "only inside the editor"),
+        ({"servers": {"a": ENTRY | {"args": ["${env:UNSET_FOR_NESSI}/data"]}}}, "is not set"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
         ("[]", 'expected one object "mcpServers"'),
         ('{"mcpServers": {"a": {}, "a": {}}}', "'a' appears twice"),
@@ -87,3 +96,52 @@ async def test_a_bad_file_is_refused_with_the_cause_and_without_its_keys(saved, 
 async def test_a_legacy_encoding_is_named(saved):
     with pytest.raises(ValueError, match="not in UTF-8"):
         await nessi.mcp.from_config(saved({"mcpServers": {"Größe": ENTRY}}, "cp1252")).__aenter__()
+
+
+VS_CODE = r"""
+// Shared with the team, in C:\Users too.
+{
+  "inputs": [{"id": "api-key", "password": true}, {"id": "region", "default": "eu"},],
+  "servers": {
+    "s": {
+      "command": PYTHON, /* not "node" */
+      "args": [RAW, "${workspaceFolder}${/}a", "${workspaceFolderBasename}", "${userHome}", "~/b",
+               "${input:api-key}", "${input:region}", "http://c/*,]*/", "C:\\Users", 1.10,],
+      "envFile": "${workspaceFolder}/.env",
+      "env": {"BOTH": "entry", "GONE": null, "ON": true, "OPTIONAL": "${env:UNSET_FOR_NESSI}", "PATH": "/more"},
+      "dev": {"watch": "*.py"},
+      "sandboxEnabled": false,
+    },
+    "inner": {"command": PYTHON, "args": [RAW], "cwd": ".vscode"},
+  },
+}
+""".replace("PYTHON", json.dumps(sys.executable)).replace("RAW", json.dumps(RAW))
+
+
+async def test_a_file_of_vs_code_is_read_as_the_editor_reads_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    monkeypatch.setenv("MCP_INPUT_API_KEY", "k3y")
+    (tmp_path / ".vscode").mkdir()
+    (tmp_path / ".vscode/mcp.json").write_text(VS_CODE)
+    variables = '# Keys\nexport KEY="a ${b}"\nBOTH=file\nGONE=file\n'
+    (tmp_path / ".env").write_text(variables, "utf-8-sig", newline="\r\n")
+    async with nessi.mcp.from_config(tmp_path / ".vscode/mcp.json") as [server, inner]:
+        about = (await call(server, "s__about")).result
+        assert (await call(inner, "inner__about")).result["cwd"] == str(tmp_path / ".vscode")
+    assert about["cwd"] == str(tmp_path)
+    assert about["args"] == [
+        *(str(tmp_path / "a"), tmp_path.name, "/home/ada", "/home/ada/b"),
+        *("k3y", "eu", "http://c/*,]*/", r"C:\Users", "1.10"),
+    ]
+    expected = {"KEY": "a ${b}", "BOTH": "entry", "GONE": None, "ON": "true", "OPTIONAL": ""}
+    assert {name: about["env"].get(name) for name in expected} == expected
+    assert about["env"]["PATH"] == os.environ["PATH"] + ":/more"
+
+
+@pytest.mark.parametrize("place", [".cursor/mcp.json", ".config/Code/User/mcp.json"])
+async def test_the_workspace_of_a_users_own_file_is_the_current_directory(tmp_path, monkeypatch, place):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (path := tmp_path / place).parent.mkdir(parents=True)
+    path.write_text(json.dumps({"servers": {"s": ENTRY | {"args": [RAW, "${workspaceFolder}"]}}}))
+    async with nessi.mcp.from_config(path) as [server]:
+        assert (await call(server, "s__about")).result["args"] == [os.getcwd()]

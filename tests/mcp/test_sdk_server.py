@@ -66,3 +66,8 @@ async def test_the_list_is_followed_across_a_restart():
         await process.start()
         await until(lambda: not has_grown(server))
         assert (await call(server, "count", name="calls")).result == {"result": 1}
+
+
+@pytest.mark.parametrize("server", ["http"], indirect=True)
+async def test_instructions_come_with_discovery(server):
+    assert server.instructions == "Count first."

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import os
 import re
 import signal
@@ -12,9 +13,9 @@ import pytest
 import nessi
 import nessi.mcp
 from nessi.testing import Scripted
-from tests.support.server import Server, document
+from tests.support.server import Response, Server, document
 
-from .servers import RAW, call, is_gone, raw, until
+from .servers import RAW, call, is_gone, loop_calling, raw, until
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n").decode()
 IMAGE = {"type": "image", "data": PNG, "mimeType": "image/png"}
@@ -206,3 +207,64 @@ def test_mistakes_raise_at_once():
         nessi.mcp.http("localhost/mcp")
     with pytest.raises(ValueError, match="'Key' holds a line break"):
         nessi.mcp.http("http://127.0.0.1/mcp", headers={"Key": "a\nb"})
+
+
+async def test_a_tool_of_the_servers_own_interface_is_neither_offered_nor_run():
+    metas = {
+        "app": {"ui": {"visibility": ["app"]}},
+        "nobody": {"ui": {"visibility": []}},
+        "private": {"openai/visibility": "private"},
+        "both": {"ui": {"visibility": ["model", "app"]}},
+        "unsaid": {"ui": {"resourceUri": "ui://a"}},
+        "odd": {"ui": "yes"},
+    }
+    extra = json.dumps({name: {"_meta": meta} for name, meta in metas.items()})
+    async with raw(*metas, env={"EXTRA": extra}) as server:
+        assert [tool.name for tool in server if tool.name in metas] == ["both", "unsaid", "odd"]
+        assert (await call(server, "app")).result["reason"] == "unknown_tool"
+        await call(server, "relist", names=["app", "both"])
+        assert [tool.name for tool in server] == ["both"]
+
+
+async def test_content_for_the_user_alone_is_progress_and_not_the_models():
+    private, shared = (
+        {"type": "text", "text": text, "annotations": {"audience": audience}}
+        for text, audience in [("PIN 1234", ["user"]), ("Sent.", ["user", "assistant"])]
+    )
+    async with raw() as server:
+        events = [
+            event async for event in loop_calling(server, "reply", result={"content": [private, shared]})
+        ]
+        alone = await call(server, "reply", result={"content": [private]})
+    assert [event.data for event in events if event.type == "tool_progress"] == [{"content": [private]}]
+    assert [event.result for event in events if event.type == "tool_execution_end"] == ["Sent."]
+    assert alone.result == "[The content is for the user only, and is left out.]"
+
+
+async def test_instructions_are_those_of_the_running_server():
+    async with raw() as server:
+        first = (await call(server, "about")).result["pid"]
+        assert server.instructions == f"I am process {first}."
+        await call(server, "crash", log=os.devnull)
+        second = (await call(server, "about")).result["pid"]
+        assert server.instructions == f"I am process {second}." != f"I am process {first}."
+
+
+async def test_an_endless_line_ends_the_server_and_the_next_call_works(caplog):
+    async with raw("flood", timeout=20) as server:
+        pid = (await call(server, "about")).result["pid"]
+        assert "The call may have run" in (await call(server, "flood")).result["error"]
+        assert "limit of 64 MB" in caplog.text
+        await until(lambda: is_gone(pid))
+        assert not (await call(server, "about")).is_error
+
+
+async def test_an_oversized_http_response_is_refused():
+    def answer(request):
+        if request.json.get("method") != "initialize":
+            return document({}, 400)
+        return Response([b" " * 2**20] * 65, 200, {"content-type": "application/json"})
+
+    async with Server(answer) as http:
+        with pytest.raises(nessi.mcp.ConnectError, match="limit of 64 MB"):
+            await nessi.mcp.http(http.url).__aenter__()

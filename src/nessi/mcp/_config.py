@@ -1,46 +1,63 @@
-"""The `mcpServers` file that editors and desktop apps share."""
+"""The `mcpServers` file that desktop apps share, and VS Code's `mcp.json`.
+
+A setting that restricts a server is followed or refused, never passed over.
+"""
 
 import asyncio
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Unpack
 
-from pydantic import AfterValidator, AliasChoices, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError, ValidationInfo
 
+from ._files import read_env, read_json
 from ._server import Server, ServerOptions
 from ._transports import http, stdio
+from ._variables import Variables
 
-_FILE_BYTES = 16 * 1024 * 1024
 # Other programs' settings that are safe to pass over. One such as `disabledTools` is not, and is refused.
 _IGNORED = {"alwaysAllow", "autoApprove", "trust", "timeout", "name", "description", "gallery", "version"}
+_IGNORED |= {"dev", "sandbox"}  # the latter counts only with `sandboxEnabled`
+_NO_RESTRICTION = [("sandboxEnabled", False), ("disabledTools", []), ("tools", ["*"])]
 
 
-def _expand(text: str) -> str:
-    def value(match: re.Match[str]) -> str:
-        name, has_default, default = match[1].removeprefix("env:").partition(":-")
-        if name not in os.environ and not has_default:
-            raise ValueError(f"the environment variable {name!r} is not set")
-        return os.environ.get(name) or default
-
-    return re.sub(r"\$\{([^${}]+)\}", value, text)
+@dataclass
+class _File:
+    entries: dict[str, Any]
+    variables: Variables
+    is_vs_code: bool
 
 
-_Text = Annotated[str, AfterValidator(_expand)]
+def _expanded(value: object, info: ValidationInfo) -> object:
+    file = info.context
+    assert isinstance(file, _File)
+    if not isinstance(value, str):
+        return json.dumps(value) if isinstance(value, bool) and info.field_name == "env" else value
+    if file.is_vs_code and info.field_name == "env":
+        # A variable that is only handed on may be unset, as in the editor. In a path or a header it may not.
+        value = re.sub(r"\A\$\{(env:\w+)\}\Z", r"${\1:-}", value)
+    text = file.variables.expand(value)
+    is_path = file.is_vs_code and info.field_name in ("command", "args", "cwd", "env_file")
+    return os.path.expanduser(text) if is_path and re.match(r"~($|[/\\])", text) else text
+
+
+_Text = Annotated[str, BeforeValidator(_expanded)]
 
 
 class _Entry(BaseModel, extra="forbid"):
-    type: Literal["stdio", "http", "streamable-http", "streamableHttp"] | None = Field(
+    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "local"] | None = Field(
         None, validation_alias=AliasChoices("type", "transport", "transportType")
     )
     disabled: bool = False
     command: _Text = ""
     args: list[_Text] = []
-    env: dict[str, _Text] = {}
+    env: dict[str, _Text | None] = {}
+    env_file: _Text = Field("", validation_alias="envFile")
     cwd: _Text = ""
     url: _Text = Field("", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
     headers: dict[str, _Text] = {}
@@ -54,11 +71,8 @@ async def from_config(
     if "prefix" in options:
         raise TypeError("from_config() takes each server's prefix from its name in the file.")
     try:
-        servers = [
-            server
-            for name, entry in _entries(Path(path)).items()
-            if (server := _server(name, entry, options))
-        ]
+        file = _read(Path(path))
+        servers = [server for name in file.entries if (server := _server(name, file, options))]
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
     async with AsyncExitStack() as stack:
@@ -68,51 +82,33 @@ async def from_config(
         yield servers
 
 
-def _entries(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        content = file.read(_FILE_BYTES + 1)
-    if len(content) > _FILE_BYTES:
-        raise ValueError(f"the file is larger than the limit of {_FILE_BYTES >> 20} MB.")
-    try:
-        # Numbers, as in `"args": ["--port", 8080]`, stay as they were typed.
-        document = json.loads(content, parse_int=str, parse_float=str, object_pairs_hook=_without_repeats)
-    except UnicodeDecodeError:
-        raise ValueError("the file is not in UTF-8. Save it again with that encoding.") from None
-    except json.JSONDecodeError as error:
-        met = repr(error.doc[error.pos]) if error.doc[error.pos :] else "the end of the file"
+def _read(path: Path) -> _File:
+    document = read_json(path)
+    match document:
+        case {"mcp": {"servers": _} as section} if "mcpServers" not in document:  # VS Code's settings.json
+            document = section
+    keys = [key for key in ("mcpServers", "servers") if isinstance(document, dict) and key in document]
+    if len(keys) != 1 or not isinstance(document[keys[0]], dict):
         raise ValueError(
-            f"not valid JSON at line {error.lineno}, column {error.colno}, at {met}: {error.msg}. "
-            "JSON allows no comments or trailing commas, and a backslash is written twice."
-        ) from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply.") from None
-    found = [
-        document[key] for key in ("mcpServers", "servers") if isinstance(document, dict) and key in document
-    ]
-    if len(found) != 1 or not isinstance(found[0], dict):
-        raise ValueError(
-            'expected one object "mcpServers", as in {"mcpServers": {"name": {"command": "..."}}}.'
+            'expected one object "mcpServers" or "servers", as in {"mcpServers": {"name": {"command": "..."}}}.'
         )
-    return found[0]
+    return _File(document[keys[0]], Variables(path, document.get("inputs")), is_vs_code=keys == ["servers"])
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} appears twice in one object.")
-    return dict(pairs)
-
-
-def _server(name: str, fields: object, options: ServerOptions) -> Server | None:
+def _server(name: str, file: _File, options: ServerOptions) -> Server | None:
+    fields = file.entries[name]
     if not name or not isinstance(fields, dict):
         raise ValueError(f'the server {name!r} must have a name, and be an object with "command" or "url".')
     if fields.get("disabled") is True:  # its variables need not be set
         return None
+    settings = {
+        key: value
+        for key, value in fields.items()
+        if key not in _IGNORED and value is not None and (key, value) not in _NO_RESTRICTION
+    }
     try:
-        entry = _Entry.model_validate(
-            {key: value for key, value in fields.items() if key not in _IGNORED and value is not None}
-        )
-        return None if entry.disabled else _from_entry(entry, options | {"prefix": name})
+        entry = _Entry.model_validate(settings, context=file)
+        return None if entry.disabled else _from_entry(entry, file, options | {"prefix": name})
     except ValidationError as error:
         # Without pydantic's own text, which quotes values that may be keys.
         first = error.errors()[0]
@@ -123,9 +119,19 @@ def _server(name: str, fields: object, options: ServerOptions) -> Server | None:
         raise ValueError(f"server {name!r}: {error}") from None
 
 
-def _from_entry(entry: _Entry, options: ServerOptions) -> Server:
+def _from_entry(entry: _Entry, file: _File, options: ServerOptions) -> Server:
     if bool(entry.command) == bool(entry.url):
         raise ValueError('it needs either "command" or "url".')
     if entry.url:
         return http(entry.url, headers=entry.headers, **options)
-    return stdio(entry.command, *entry.args, env=entry.env, cwd=entry.cwd or None, **options)
+    cwd = file.variables.workspace / entry.cwd if file.is_vs_code else entry.cwd or None
+    return stdio(entry.command, *entry.args, env=_environment(entry, file), cwd=cwd, **options)
+
+
+def _environment(entry: _Entry, file: _File) -> dict[str, str]:
+    loaded = read_env(file.variables.workspace / entry.env_file) if entry.env_file else {}
+    env = {name: value for name, value in (loaded | entry.env).items() if value is not None}
+    if file.is_vs_code and entry.env.get("PATH"):  # the editor adds to it
+        inherited = loaded.get("PATH") or os.environ.get("PATH")
+        env["PATH"] = os.pathsep.join(filter(None, [inherited, env["PATH"]]))
+    return env

@@ -30,7 +30,7 @@ class ConnectError(NessiError):
 
 class Connection:
     def __init__(
-        self, label: str, opener: Opener, timeout: float, on_tools: Callable[[list[types.Tool]], None]
+        self, label: str, opener: Opener, timeout: float, on_tools: Callable[[Client, list[types.Tool]], None]
     ) -> None:
         self.usable = True
         self._label = label
@@ -105,7 +105,7 @@ class Connection:
                 tasks.start_soon(self._listen, client, subscribed)
                 await subscribed.wait()
             self._list_changed.clear()
-            self._on_tools(await _all_tools(client) if offer else [])
+            self._on_tools(client, await _all_tools(client) if offer else [])
             self._client, self._scope.deadline = client, float("inf")
             self._settled.set()
             await self._follow_list(client)
@@ -118,7 +118,7 @@ class Connection:
             self._list_changed.clear()
             try:
                 with anyio.fail_after(self._timeout):
-                    self._on_tools(await _all_tools(client))
+                    self._on_tools(client, await _all_tools(client))
             except Exception as error:
                 logger.warning("The MCP server %s keeps its old tools: %s.", self._label, cause_of(error))
 

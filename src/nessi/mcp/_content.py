@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Callable
 from typing import assert_never
 
 from mcp import types
@@ -10,13 +11,25 @@ from nessi import File, ToolError
 from nessi.ai import result_text
 
 
-def output_of(result: types.CallToolResult) -> object:
-    parts = [_part(block) for block in result.content]
+def output_of(result: types.CallToolResult, show_user: Callable[[object], object]) -> object:
+    """Content that is marked as the user's alone goes to `show_user`, and not to the model."""
+    parts = [_part(block) for block in result.content if not _is_for_user(block)]
+    if shown := [block for block in result.content if _is_for_user(block)]:
+        show_user(
+            {"content": [each.model_dump(mode="json", by_alias=True, exclude_none=True) for each in shown]}
+        )
+        if not parts and result.structured_content is None:
+            parts = ["[The content is for the user only, and is left out.]"]
     if not result.is_error:
         return _merged(parts, result.structured_content)
     files = [part for part in parts if isinstance(part, File)]
     rest = _merged([part for part in parts if not isinstance(part, File)], result.structured_content)
     raise ToolError(result_text(rest) or "The tool reported an error.", files)
+
+
+def _is_for_user(block: types.ContentBlock) -> bool:
+    audience = block.annotations and block.annotations.audience
+    return bool(audience and "assistant" not in audience)
 
 
 def _merged(parts: list[object], structured: object) -> object:

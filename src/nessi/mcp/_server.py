@@ -32,6 +32,9 @@ class ServerOptions(TypedDict, total=False):
 class Server:
     """Made by `stdio()` or `http()`. Inside `async with`, iterating it gives the server's present tools."""
 
+    instructions: str | None = None
+    """What the server says about using its tools, for a system prompt. It is set when the server is opened."""
+
     def __init__(self, label: str, opener: Opener, options: ServerOptions) -> None:
         if unknown := options.keys() - ServerOptions.__optional_keys__:
             raise TypeError(f"An MCP server has no option {', '.join(sorted(unknown))}.")
@@ -81,12 +84,9 @@ class Server:
             raise ToolError(f"The MCP server {self._label} works only in the event loop that opened it.")
         return self._connection if self._connection.usable else self._connect()
 
-    def _adopt(self, listed: list[types.Tool]) -> None:
-        # A tool that must be run as an MCP task refuses every plain call.
-        plain = (
-            tool for tool in listed if not (tool.execution and tool.execution.task_support == "required")
-        )
-        self._tools = {tool.name: tool for tool in map(self._tool, plain)}
+    def _adopt(self, client: Client, listed: list[types.Tool]) -> None:
+        self.instructions = client.instructions
+        self._tools = {tool.name: tool for tool in map(self._tool, filter(_is_for_model, listed))}
 
     def _tool(self, listed: types.Tool) -> Tool[..., object]:
         options, name = self._options, listed.name
@@ -94,13 +94,16 @@ class Server:
         only_reads, rule = bool(hints.read_only_hint), options.get("needs_approval", False)
 
         async def call(args: dict[str, Any], ctx: ToolContext[Any]) -> object:
-            return output_of(await self._call(name, args, ctx))
+            return output_of(await self._call(name, args, ctx), ctx.progress)
 
         return Tool.from_schema(
             listed.input_schema,
             call,
             name=_safe_name(options.get("prefix", ""), name),
-            description=listed.description or listed.title or name,
+            description=listed.description
+            or listed.title
+            or (listed.annotations and listed.annotations.title)
+            or name,
             needs_approval=(lambda ctx, args: rule(name, args))
             if callable(rule)
             else rule and not only_reads,
@@ -143,6 +146,17 @@ class Server:
             await _check_output(client, name, result)
         await connection.catch_up()
         return result
+
+
+def _is_for_model(tool: types.Tool) -> bool:
+    """A server lists the tools behind its user interface too, and leaves it to the client to hide them."""
+    match tool.meta:
+        case {"ui": {"visibility": list(audience) | str(audience)}} if "model" not in audience:  # MCP Apps
+            return False
+        case {"openai/visibility": "private"}:  # OpenAI's Apps SDK
+            return False
+    # A tool that must be run as an MCP task refuses every plain call.
+    return not (tool.execution and tool.execution.task_support == "required")
 
 
 async def _check_output(client: Client, name: str, result: types.CallToolResult) -> None:

@@ -17,9 +17,9 @@ from mcp import Client, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from ._connection import ConnectError, cause_of, logger
+from ._limit import LIMITED_LINES, MESSAGE_BYTES, limit_body
 from ._server import Server, ServerOptions
 
-_EVENT_BYTES = 64 * 1024 * 1024  # the SDK's own 1 MB is less than a screenshot
 _LINE_CHARS = 2000
 
 _client = partial(Client, cache=None, validate_tool_results=False)
@@ -39,6 +39,7 @@ def stdio(
         args=[os.fspath(arg) for arg in args],
         env=dict(env or {}),
         cwd=None if cwd is None else os.fspath(cwd),
+        encoding=LIMITED_LINES,
     )
 
     @asynccontextmanager
@@ -115,6 +116,7 @@ def http(
 
         async def inspect(response: httpx2.Response) -> None:
             nonlocal refusal
+            limit_body(response)
             if response.request.method == "POST":
                 await _mark_lost_session(response)
                 refusal = response.status_code if response.is_error else None
@@ -133,7 +135,7 @@ def http(
                     streamable_http_client(
                         url,
                         http_client=client,
-                        max_sse_event_size=_EVENT_BYTES,
+                        max_sse_event_size=MESSAGE_BYTES,
                         keep_open_on_network_error=True,
                     )
                 )
