@@ -112,14 +112,16 @@ Event: TypeAlias = (
 )
 
 
-class ApprovalResponse(Data, frozen=True, tag="approval_response"):
+class ApprovalResponse(Data, frozen=True, tag="approval_response", forbid_unknown_fields=True):
+    """Unknown keys in its JSON are refused: one such as `args` may be a condition of the approval."""
+
     type: ClassVar[Literal["approval_response"]] = "approval_response"
     call_id: str
     approved: bool
     reason: str | None = None
 
 
-class ToolResult(Data, frozen=True, tag="tool_result"):
+class ToolResult(Data, frozen=True, tag="tool_result", forbid_unknown_fields=True):
     type: ClassVar[Literal["tool_result"]] = "tool_result"
     call_id: str
     result: Any = field(default_factory=lambda: None)

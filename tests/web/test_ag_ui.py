@@ -45,6 +45,12 @@ async def official(client):
         node.stdin.close()
 
 
+class Recovering(Scripted):
+    def answer(self, reply):
+        reply.report(nessi.Issue("provider_error", "A result was shortened.", reason="left_out"))
+        return super().answer(reply)
+
+
 def user(text, id="u1"):
     return {"id": id, "role": "user", "content": text}
 
@@ -59,7 +65,9 @@ def outcome(result):
 
 async def assert_a_new_client_gets_the_same(client, result):
     async with official(client) as run:
-        assert (await run())["messages"] == result["messages"]
+        messages = (await run())["messages"]
+    # The event that streams a result has no field for the error.
+    assert [{key: each[key] for key in each.keys() - {"error"}} for each in messages] == result["messages"]
 
 
 async def test_a_text_run_with_thinking_and_a_server_tool(database):
@@ -206,3 +214,38 @@ async def test_half_a_character_does_not_break_the_stream(database):
     model = Scripted([nessi.Thinking("a\ud83d"), "b\ud83d"])
     async with served(Agent(model), database) as client, official(client) as run:
         assert shown(await run(user("Hi")))[1:] == [("reasoning", "a\ufffd"), ("assistant", "b\ufffd")]
+
+
+async def test_a_snapshot_tells_a_failed_tool_from_one_that_worked(database):
+    def book(seat: int) -> dict:
+        if seat == 1:
+            raise nessi.ToolError("The seat is taken.")
+        return {"error": "none"}
+
+    model = Scripted([Scripted.call("book", seat=1), Scripted.call("book", seat=2)], "Seat 2.")
+    async with served(Agent(model, tools=[book]), database) as client, official(client) as run:
+        await run(user("Book"))
+        results = [each for each in (await run())["messages"] if each["role"] == "tool"]
+    assert [each.get("error") for each in results] == ["The seat is taken.", None]
+
+
+async def test_an_approval_that_comes_with_a_new_message_is_carried_out(database, refund, refunded):
+    model = Scripted(REFUND, "You are welcome.")
+    async with served(Agent(model, tools=[refund]), database) as client, official(client) as run:
+        [interrupt] = outcome(await run(user("Refund 7")))["interrupts"]
+        entry = {"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}
+        result = await run(user("Thanks", "u2"), resume=[entry])
+    assert (refunded, len(model.requests)) == ([7], 2)
+    assert shown(result)[2:] == [
+        ("tool", "Refunded order 7."),
+        ("user", "Thanks"),
+        ("assistant", "You are welcome."),
+    ]
+
+
+async def test_what_a_recovery_left_out_is_not_the_runs_error(database):
+    async with (
+        served(Agent(Recovering(Scripted.call("a")), max_turns=1), database) as client,
+        official(client) as run,
+    ):
+        assert (await run(user("Hi")))["events"][-1]["message"] == "The loop ended with max_turns."

@@ -5,7 +5,7 @@ import pytest
 
 import nessi
 from nessi import Agent
-from nessi.stores import Postgres
+from nessi.stores import Postgres, SQLite
 from nessi.testing import Scripted
 from tests.support import postgres
 from tests.web.harness import Dictated, approval, eventually, served, text_of
@@ -299,3 +299,27 @@ async def test_any_worker_on_postgres_takes_the_answer(refund, refunded):
             [request] = (await one.run("messages", HI))[-1]["pending"]
             await other.run("answers", [approval(request)])
             assert (refunded, await said(one)) == ([7], ["Hi", "Done."])
+
+
+async def test_what_one_worker_deletes_no_other_shows(database, tmp_path):
+    async def titles():
+        async with await one.open("GET", "conversations") as response:
+            return [each["title"] for each in await response.json()]
+
+    agent = Agent(Scripted("Secret answer.", "New answer."))
+    async with (
+        SQLite(tmp_path / "web.db") as same,
+        served(agent, database) as one,
+        served(agent, same) as two,
+    ):
+        stream = await one.stream("messages", {"input": "Secret question", "loopId": "first"})
+        await stream.next()
+        reattach = {"last-event-id": stream.last_id}
+        await stream.rest()
+        assert await titles() == ["Secret question"]
+        assert text_of(await one.run("events", headers=reattach)) == "Secret answer."
+        await two.status("DELETE", "conversations/c")
+        assert await one.status("GET", "conversations/c/events", headers=reattach) == 404
+        await two.run("messages", {"input": "New question", "loopId": "first"})
+        assert await titles() == ["New question"]
+        assert "Secret" not in json.dumps(await one.run("events", headers=reattach))

@@ -14,11 +14,13 @@ from nessi import (
     ApprovalResponse,
     File,
     Retry,
+    Store,
     Tool,
     ToolActionRequest,
     ToolResult,
     from_json,
 )
+from nessi.records import Answered
 
 from ._ag_ui_events import Translator, messages_of
 from ._guard import checked_answer, user_message
@@ -49,14 +51,17 @@ async def serve(run: ui.RunAgentInput, conversation: Conversation) -> AsyncItera
     async with conversation.lock:
         history = await conversation.history()
         live = await conversation.live()
-        answers = _answers(run, history.pending)
+        answers = [
+            *_results(run, history.pending),
+            *await _approvals(run, history.pending, conversation.store),
+        ]
         if said := _new_user_messages(run, history, live):
             if not 0 < len(said[-1].id) <= _ID_CHARS:
                 raise HTTPException(400, f"A message's id is 1 to {_ID_CHARS} characters.")
             input = user_message(part for message in said for part in _parts(message.content))
-            if answers:
-                await _only_store(conversation, answers)
-            return _follow(translator, await conversation.start(input, said[-1].id), 0)
+            has_run = bool(answers) and await _settle(conversation, answers)
+            # Only a snapshot can bring the results of calls that ran before this loop.
+            return _follow(translator, await conversation.start(input, said[-1].id), None if has_run else 0)
         if answers:
             live, position = await conversation.answer(answers)
             return _follow(translator, live, None if position else 0)
@@ -90,12 +95,20 @@ async def _once(chunk: bytes) -> AsyncIterator[bytes]:
     yield chunk
 
 
-async def _only_store(conversation: Conversation, answers: list[Answer]) -> None:
+async def _settle(conversation: Conversation, answers: list[Answer]) -> bool:
+    """Store the answers without asking the model. True if one approved a call, which has then been run."""
+    approves = any(isinstance(answer, ApprovalResponse) and answer.approved for answer in answers)
+
     def prepare(live: Live) -> None:
         live.answer(answers)
-        live.pause()
+        if not approves:
+            live.pause()
 
-    await (await conversation.start(prepare=prepare)).ended()
+    def before_next_request(context: object) -> None:
+        conversation.hub.running[conversation.key].pause()
+
+    await (await conversation.start(prepare=prepare, steering=before_next_request)).ended()
+    return approves
 
 
 def _new_user_messages(run: ui.RunAgentInput, history: History, live: Live | None) -> list[ui.UserMessage]:
@@ -110,15 +123,34 @@ def _new_user_messages(run: ui.RunAgentInput, history: History, live: Live | Non
     return new[::-1]
 
 
-def _answers(run: ui.RunAgentInput, pending: Sequence[ToolActionRequest]) -> list[Answer]:
+def _results(run: ui.RunAgentInput, pending: Sequence[ToolActionRequest]) -> list[Answer]:
     results = {each.tool_call_id: each for each in run.messages if isinstance(each, ui.ToolMessage)}
-    entries = {entry.interrupt_id: entry for entry in run.resume or ()}
+    return [
+        checked_answer(_result(results[request.call_id]))
+        for request in pending
+        if request.kind == "client_tool" and request.call_id in results
+    ]
+
+
+async def _approvals(
+    run: ui.RunAgentInput, pending: Sequence[ToolActionRequest], store: Store
+) -> list[Answer]:
+    """An entry for no open interrupt is refused, unless it only gives that up or repeats the stored answer."""
+    interrupts = {request.call_id for request in pending if request.kind != "client_tool"}
     answers: list[Answer] = []
-    for request in pending:
-        if request.kind == "client_tool" and request.call_id in results:
-            answers.append(checked_answer(_result(results[request.call_id])))
-        elif request.kind != "client_tool" and request.call_id in entries:
-            answers.append(_approval(entries[request.call_id]))
+    late: list[Answer] = []
+    for entry in run.resume or ():
+        answer = _approval(entry)
+        if entry.interrupt_id in interrupts:
+            answers.append(answer)
+        elif entry.status != "cancelled":
+            late.append(answer)
+    if late:
+        stored = [record.answer for record in await store.load(0) if isinstance(record, Answered)]
+        if any(answer not in stored for answer in late):
+            raise HTTPException(
+                409, 'An interrupt in `resume` is not open. Leave it out, or make it "cancelled".'
+            )
     return answers
 
 
@@ -130,14 +162,23 @@ def _result(message: ui.ToolMessage) -> ToolResult:
 
 
 def _approval(entry: ui.ResumeEntry) -> ApprovalResponse:
-    if entry.status == "cancelled":
-        return ApprovalResponse(entry.interrupt_id, False)
-    match entry.payload:
-        case {"approved": bool(approved), "reason": str(reason)}:
+    """All of the entry is used, or none: a part such as `editedArgs` is a condition of the approval."""
+    payload = {} if entry.payload is None else entry.payload
+    if isinstance(payload, dict):
+        if unknown := sorted({*(entry.model_extra or ()), *payload.keys() - {"approved", "reason"}}):
+            raise HTTPException(
+                400,
+                f"An approval cannot have {unknown[0]!r}. Approve the call as it is, or deny it with a reason.",
+            )
+        is_cancelled = entry.status == "cancelled"
+        approved, reason = payload.get("approved", False if is_cancelled else None), payload.get("reason")
+        if isinstance(approved, bool) and isinstance(reason, str | None) and not (approved and is_cancelled):
             return ApprovalResponse(entry.interrupt_id, approved, reason)
-        case {"approved": bool(approved)}:
-            return ApprovalResponse(entry.interrupt_id, approved)
-    raise HTTPException(400, 'The payload of an approval is {"approved": true} or {"approved": false}.')
+    raise HTTPException(
+        400,
+        'The payload of an approval is {"approved": true or false}, with any "reason" as text. '
+        "A cancelled one cannot approve.",
+    )
 
 
 def _parts(content: str | Sequence[ui.ContentPart]) -> Iterable[str | File]:

@@ -18,6 +18,7 @@ _APPROVAL = {
     "type": "object",
     "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
     "required": ["approved"],
+    "additionalProperties": False,
 }
 
 
@@ -140,7 +141,8 @@ class Translator:
             return self._finish(self._outcome(end.pending))
         if end.reason == "paused":
             return _SHUT_DOWN
-        causes = [issue.message for issue in end.aggregate.issues if not issue.call_id]
+        issues = end.aggregate.issues if end.reason in ("error", "context_overflow") else ()
+        causes = [issue.message for issue in issues if not issue.call_id and issue.reason != "left_out"]
         return ui.RunErrorEvent(
             message=(causes or [f"The loop ended with {end.reason}."])[-1], code=end.reason
         )
@@ -180,8 +182,7 @@ def messages_of(history: History, result_ids: Mapping[str, str] = {}) -> Iterato
                 case nessi.AssistantMessage():
                     yield from _assistant_messages(id, message)
                 case nessi.ToolResultMessage(call_id=call_id):
-                    id = result_ids.get(call_id, f"{call_id}/result")
-                    yield ui.ToolMessage(id=id, tool_call_id=call_id, content=result_text(message.result))
+                    yield _tool_message(result_ids.get(call_id, f"{call_id}/result"), message)
 
 
 def _id(loop_id: str, role: str, number: int) -> str:
@@ -197,6 +198,14 @@ def _user_message(id: str, message: nessi.UserMessage) -> ui.UserMessage:
         if isinstance(part, nessi.File)
     ]
     return ui.UserMessage(id=id, content=[ui.TextPart(text=message.text), *files] if files else message.text)
+
+
+def _tool_message(id: str, message: nessi.ToolResultMessage) -> ui.ToolMessage:
+    result, error = message.result, None
+    if message.is_error:
+        cause = result.get("error", result) if isinstance(result, dict) else result
+        error = result_text(cause) if cause else "The tool failed."
+    return ui.ToolMessage(id=id, tool_call_id=message.call_id, content=result_text(result), error=error)
 
 
 def _assistant_messages(id: str, message: nessi.AssistantMessage) -> Iterator[ui.Message]:

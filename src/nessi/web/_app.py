@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar
 from urllib.parse import quote
@@ -100,7 +101,7 @@ class App:
         self._max_per_user, self._shutdown_grace = max_per_user, shutdown_grace
         self._hub = Hub(max_loops, max_per_user)
         self._open_requests = Counter[str]()
-        self._titles: dict[str, str] = {}
+        self._titles: dict[str, tuple[datetime, str]] = {}
         cors = Middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -205,18 +206,21 @@ class App:
         listed = [
             {
                 "id": each.id.removeprefix(prefix),
-                "title": await self._title(each.id),
+                "title": await self._title(each.id, each.updated_at),
                 "updatedAt": each.updated_at,
             }
             for each in await self._database.sessions(prefix=prefix, limit=_LISTED)
         ]
         return _json(to_json(listed))
 
-    async def _title(self, key: str) -> str:
-        if (title := self._titles.get(key)) is None:
+    async def _title(self, key: str, updated_at: datetime) -> str:
+        """Kept only until the next write: another worker may have deleted the conversation, and reused its id."""
+        read_at, title = self._titles.get(key, (None, ""))
+        if read_at != updated_at:
             messages = await self._database.session(key).messages()
             text = next((message.text for message in messages if isinstance(message, UserMessage)), "")
-            title = self._titles[key] = " ".join(text.strip()[:_TITLE_CHARS].split())
+            title = " ".join(text.strip()[:_TITLE_CHARS].split())
+            self._titles[key] = updated_at, title
             if len(self._titles) > _CACHED_TITLES:
                 del self._titles[next(iter(self._titles))]
         return title

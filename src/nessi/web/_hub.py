@@ -113,10 +113,11 @@ class Conversation:
         input: UserMessage | None = None,
         loop_id: str | None = None,
         prepare: Prepare = lambda live: None,
+        **options: Any,
     ) -> Live:
         if (previous := self.hub.running.get(self.key)) and previous.ending:
             await previous.ended()
-        options = await self.options()
+        options |= await self.options()
         try:
             loop = self.agent.run(
                 input, store=self.store, loop_id=loop_id, on_request=self.on_request, **options

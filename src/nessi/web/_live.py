@@ -56,6 +56,8 @@ class Live:
 
     def answer(self, answers: list[Answer]) -> bool:
         """False if the loop has just ended."""
+        if len({answer.call_id for answer in answers}) < len(answers):
+            raise HTTPException(400, "A call has more than one answer.")
         for answer in answers:
             request = self.pending.get(answer.call_id)
             if not request or isinstance(answer, ToolResult) != (request.kind == "client_tool"):

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from starlette.responses import Response, StreamingResponse
 
+from nessi import TurnEnd
+
 from ._hub import Conversation
 from ._live import Live
 
@@ -24,11 +26,22 @@ async def attach(conversation: Conversation, last_event_id: str) -> Response:
     if latest and (position := latest.feed.position_of(last_event_id)) is not None:
         if latest.feed.closed and position == latest.feed.length:
             return Response(status_code=204)  # tells an EventSource not to come back
-        return stream(follow(latest, position))
+        if not latest.feed.closed or await _is_still_stored(latest, conversation):
+            return stream(follow(latest, position))
     if last_event_id == _IDLE and not (await conversation.store.state()).running:
         return Response(status_code=204)
     await conversation.require()
     return stream(_watch(conversation))
+
+
+async def _is_still_stored(ended: Live, conversation: Conversation) -> bool:
+    """Another worker may have deleted or rewound the loop whose events are kept here, and reused the ids."""
+    replies = [event.message for event in ended.feed.digest() if isinstance(event, TurnEnd)]
+    return any(
+        loop.loop_id == ended.loop.loop_id
+        and all(message in loop.messages for message in (ended.input, *replies) if message)
+        for loop in await conversation.store.loops()
+    )
 
 
 async def follow(live: Live, position: int | None) -> AsyncIterator[bytes]:

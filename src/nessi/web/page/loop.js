@@ -72,7 +72,7 @@ export class LoopView {
   }
 
   addEnd({ reason, issues, timing, usage }) {
-    const cause = reason === "error" && issues.findLast((issue) => !issue.callId)?.message;
+    const cause = reason === "error" && issues.findLast((issue) => !issue.callId && issue.reason !== "left_out")?.message;
     if (ENDINGS[reason]) this.#note(cause || ENDINGS[reason], reason === "aborted" ? "" : "bad");
     if (usage.total && reason !== "paused") this.element.append(summary(timing, usage));
   }

@@ -1,0 +1,86 @@
+"""An answer is used whole, or refused with nothing stored."""
+
+import json
+
+import pytest
+
+import nessi
+from nessi import Agent
+from nessi.testing import Scripted
+from tests.web.harness import Stream, approval, served
+
+YES = {"status": "resolved", "payload": {"approved": True}}
+
+
+@pytest.fixture
+async def paused(database, refund):
+    async with served(
+        Agent(Scripted(Scripted.call("refund", order=7), "Done."), tools=[refund]), database
+    ) as client:
+        [request] = (await client.run("messages", {"input": "Refund 7"}))[-1]["pending"]
+        yield client, request
+
+
+async def refusal(client, path, body):
+    store = client.app.store("ada", "c")
+    before = await store.load(0)
+    async with await client.open("POST", path, body) as response:
+        assert response.status in (400, 409)
+        assert await store.load(0) == before
+        return (await response.json())["error"]
+
+
+def run_input(request, *entries):
+    resume = [{"interruptId": request["callId"], **entry} for entry in entries]
+    return {"threadId": "c", "runId": "r", "messages": [], "resume": resume}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"type": "approval_response", "callId": "c", "approved": True, "args": {"euros": 50}},
+        {"type": "tool_result", "callId": "c", "result": "Declined.", "is_error": True},
+    ],
+)
+def test_an_answer_with_an_unknown_key_is_not_read(answer):
+    with pytest.raises(ValueError, match=f"unknown field `{list(answer)[-1]}`"):
+        nessi.from_json(json.dumps(answer), nessi.Answer)
+
+
+async def test_answers_with_a_part_that_would_be_ignored_are_refused(paused, refunded):
+    client, request = paused
+    for answers, cause in [
+        ([approval(request) | {"args": {"order": 8}}], "`args`"),
+        ([approval(request), approval(request, False)], "more than one answer"),
+    ]:
+        assert cause in await refusal(client, "conversations/c/answers", answers)
+    assert refunded == []
+    await client.run("answers", [approval(request)])
+    assert refunded == [7]
+
+
+async def test_a_resume_with_a_part_that_would_be_ignored_is_refused(paused, refunded):
+    client, request = paused
+    for entries, cause in [
+        ([YES | {"payload": {"approved": True, "editedArgs": {"order": 8}}}], "'editedArgs'"),
+        ([YES | {"editedArgs": {"order": 8}}], "'editedArgs'"),
+        ([YES | {"payload": {"approved": True, "reason": {"order": 8}}}], '"reason" as text'),
+        ([YES | {"status": "cancelled"}], "cannot approve"),
+        ([{"status": "cancelled"}, YES], "more than one answer"),
+        ([YES, YES | {"interruptId": "other"}], "not open"),
+    ]:
+        assert cause in await refusal(client, "ag-ui", run_input(request, *entries))
+    assert refunded == []
+    for _ in range(2):  # a request that is sent again is no mistake
+        events = await Stream(await client.open("POST", "ag-ui", run_input(request, YES))).rest()
+        assert (events[-1]["type"], refunded) == ("RUN_FINISHED", [7])
+    too_late = run_input(request, YES | {"payload": {"approved": False}})
+    assert "not open" in await refusal(client, "ag-ui", too_late)
+
+
+async def test_the_reason_of_a_cancelled_interrupt_reaches_the_model(paused):
+    client, request = paused
+    entry = {"status": "cancelled", "payload": {"reason": "Wrong order."}}
+    events = await Stream(await client.open("POST", "ag-ui", run_input(request, entry))).rest()
+    [result] = [event for event in events if event["type"] == "TOOL_CALL_RESULT"]
+    assert "Wrong order." in result["content"]
