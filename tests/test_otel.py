@@ -292,3 +292,24 @@ def test_opentelemetry_is_not_imported_when_off():
         "print('opentelemetry' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize(
+    ("name", "convention"),
+    {
+        "anthropic": "ANTHROPIC",
+        "azure": "AZURE_AI_OPENAI",
+        "deepseek": "DEEPSEEK",
+        "gemini": "GCP_GEMINI",
+        "groq": "GROQ",
+        "mistral": "MISTRAL_AI",
+        "openai": "OPENAI",
+        "xai": "X_AI",
+    }.items(),
+)
+async def test_a_vendor_has_the_name_that_the_conventions_give_it(otel, name, convention):
+    async with Server(document({}, 401)) as server:
+        with pytest.raises(nessi.LoopError):
+            await nessi.Agent(nessi.ai.provider(f"{name}:m", base_url=server.url, api_key="key")).run("Go.")
+    names = {span.attributes["gen_ai.provider.name"] for span in otel.spans()}
+    assert names == {gen_ai_attributes.GenAiProviderNameValues[convention].value}

@@ -18,7 +18,7 @@ __all__ = ["instrument"]
 
 _Attributes: TypeAlias = dict[str, Any]
 
-_PROVIDER_NAMES = {"gemini": "gcp.gemini", "mistral": "mistral_ai"}
+_PROVIDER_NAMES = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
 _FINISH_REASONS = {"tool_use": "tool_call", "max_tokens": "length"}
 _TOKEN_BUCKETS = [4**power for power in range(14)]
 _SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
@@ -136,7 +136,8 @@ class _Telemetry:
             # No usage here: a resumed or repeated loop's aggregate holds requests that earlier spans reported.
             operation.set({"nessi.loop.end_reason": end.reason})
             if end.reason not in ("stop", "paused", "aborted"):
-                issue = end.aggregate.issues[-1] if end.reason == "error" and end.aggregate.issues else None
+                causes = [issue for issue in end.aggregate.issues if issue.reason != "left_out"]
+                issue = causes[-1] if end.reason == "error" and causes else None
                 operation.fail(issue.kind if issue else end.reason, issue.message if issue else None)
             if operation.shows_content and end.reason == "stop":
                 answer = nessi.AssistantMessage([nessi.Text(end.text)])

@@ -297,3 +297,27 @@ async def test_a_killed_reply_can_be_finished_and_a_stopped_one_cannot(cli, numb
         await cli.finish(process)
         result = await cli(*command)
     assert (result.status, result.out) == (status, out)
+
+
+RECOVERING = """
+import nessi
+from nessi.testing import Scripted
+
+class Recovering(Scripted):
+    def answer(self, reply):
+        reply.report(nessi.Issue("provider_error", "A result was shortened.", reason="left_out"))
+        return super().answer(reply)
+
+agent = nessi.Agent(Recovering("Fine"))
+failing = nessi.Agent(Recovering(nessi.ai.ProviderError("The model is down.")))
+"""
+
+
+async def test_what_a_recovery_left_out_is_a_notice_and_no_failure(cli):
+    (cli.folder / "bot.py").write_text(RECOVERING)
+    answered = await cli("chat", "--agent", "bot.py:agent", "--session", "s.db", "Hi")
+    assert (answered.status, answered.out) == (0, "Fine\n")
+    assert answered.err.splitlines()[:-1] == ["A result was shortened."]
+    assert "\n.. A result was shortened.\n" in (await cli("log", "s.db")).out
+    failed = await cli("chat", "--agent", "bot.py:failing", "Hi")
+    assert failed.err.splitlines()[:2] == ["A result was shortened.", "Error: The model is down."]

@@ -70,6 +70,8 @@ class Display:
         """Whether an issue was fatal shows only at the end. A call's own is in its result."""
         if issue.kind in ("malformed_tool_call", "tool_historical_result_error"):
             self._terminal.brief(issue.message, "yellow")
+        elif issue.reason == "left_out":  # the loop has recovered
+            self._terminal.note(issue.message, "yellow")
         elif not issue.call_id:
             self._problem = issue
 

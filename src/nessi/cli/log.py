@@ -60,7 +60,9 @@ def _conversation(
         for message in loop.messages:
             yield from _message(message, full)
         for issue in loop.aggregate.issues:
-            if not issue.call_id:
+            if issue.reason == "left_out":
+                yield f".. {visible(issue.message)}", "yellow"
+            elif not issue.call_id:
                 yield f"!! {visible(issue.message)}", "red"
         ending = "" if loop.reason == "stop" else f" | {_UNFINISHED.get(loop.reason, loop.reason)}"
         yield f"{_words.totals(loop.aggregate)}{ending}\n", "dim"
