@@ -2,9 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast, get_type_hints
 
 T = TypeVar("T")
 MaybeAwaitable: TypeAlias = T | Awaitable[T]
@@ -34,3 +34,17 @@ def unresolved_signature(function: Callable[..., object]) -> inspect.Signature:
 
         return inspect.signature(function, annotation_format=Format.FORWARDREF)
     return inspect.signature(function)
+
+
+def resolve_hints(
+    hints: dict[str, Any], function: object, scope: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Some of a function's hints as types, so that one which cannot be resolved need not spoil the rest."""
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {
+        name: Any if hint is inspect.Parameter.empty else hint for name, hint in hints.items()
+    }
+    body = function if inspect.isroutine(function) else type(function).__call__
+    return get_type_hints(holder, getattr(body, "__globals__", {}), scope, include_extras=True)

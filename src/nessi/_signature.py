@@ -2,17 +2,26 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+import traceback
+import typing
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from inspect import Parameter
 from types import UnionType
-from typing import Annotated, Any, Union, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NotRequired, Required, Union, cast, get_args, get_origin
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+import typing_extensions
+from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import ErrorDetails
+from typing_extensions import ReadOnly, get_type_hints, is_typeddict
 
-from ._callbacks import layers, unresolved_signature
+from ._callbacks import layers, resolve_hints, unresolved_signature
 from ._context import ToolContext
+from ._docstrings import read_docstring
 from .ai._json import encode
+
+_ABSENT = object()
 
 
 class _Untitled(GenerateJsonSchema):
@@ -27,9 +36,47 @@ def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
 
 
 def explain(error: ValidationError) -> str:
-    """What is wrong and where, without the values, which may be secret."""
+    """What is wrong with what a model wrote, and where, without the values, which may be secret."""
     problems = error.errors(include_url=False, include_input=False)
-    return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'value'}: {each['msg']}" for each in problems[:10])
+    return "; ".join(
+        f"{'.'.join(map(str, each['loc'])) or 'value'}: {_complaint(each)}" for each in problems[:10]
+    )
+
+
+def _complaint(problem: ErrorDetails) -> str:
+    """A validator's own words are for the model. Those of a library that it called may hold secrets."""
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, Exception):
+        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
+        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+        own = [package for package in packages if package != "pydantic"]
+        if own and own[0] != own[-1]:
+            return f"Refused with {type(cause).__name__}"
+    return problem["msg"]
+
+
+def explain_output(error: ValidationError, adapter: TypeAdapter[Any]) -> str:
+    """Only declared fields and the types of error: messages and a dict's keys can quote the tool's data."""
+    declared = set(_words(adapter.core_schema))
+
+    def shown(step: str | int) -> str:
+        is_index = isinstance(step, int) and "keys_schema" not in declared
+        return str(step) if is_index or step in declared else "*"
+
+    problems = error.errors(include_url=False, include_input=False)
+    return "; ".join(
+        f"{'.'.join(map(shown, each['loc'])) or 'value'}: {each['type']}" for each in problems[:10]
+    )
+
+
+def _words(schema: object) -> Iterator[str]:
+    if isinstance(schema, str):
+        yield schema
+    elif isinstance(schema, dict):
+        yield from _words([*schema, *(value for key, value in schema.items() if key != "default")])
+    elif isinstance(schema, list | tuple):
+        for part in schema:
+            yield from _words(part)
 
 
 class Signature:
@@ -51,57 +98,101 @@ class Signature:
             )
             hidden = {self.context_parameter, *(function.keywords if isinstance(function, partial) else ())}
             parameters = [each for each in parameters if each.name not in hidden]
-            hints = {each.name: each.annotation for each in parameters} | {
-                "return": signature.return_annotation
-            }
-            hints = _resolve(hints, written, scope)
+            hints = resolve_hints({each.name: each.annotation for each in parameters}, written, scope)
             if aliased := next((name for name, hint in hints.items() if _is_context(hint)), None):
                 self.context_parameter = aliased
-            self._arguments = _arguments_adapter([each for each in parameters if each.name != aliased], hints)
+                hidden.add(aliased)
+            offered = {
+                each.name: each
+                for parameter in reversed(parameters)  # a named parameter wins over a key of **kwargs
+                for each in reversed(_by_name(parameter, hints[parameter.name], scope))
+                if each.name not in hidden
+            }
+            self._arguments = _arguments_adapter(list(reversed(offered.values())))
             self.parameters = schema_of(self._arguments)
-            # A bare BaseModel has no fields, so writing a result by it would give {}.
-            is_untyped = (
-                hints["return"] is Any or getattr(hints["return"], "__module__", "") == "pydantic.main"
-            )
-            self.output: TypeAdapter[Any] | None = None if is_untyped else TypeAdapter(hints["return"])
+            self.output = _output_adapter(signature.return_annotation, written, scope)
         except (NameError, PydanticUserError, TypeError) as error:
             raise TypeError(
                 f"Cannot make a tool of {getattr(written, '__name__', written)}: {error}"
             ) from error
-        self.description, notes = _read_docstring(inspect.getdoc(written) or "")
-        for parameter, schema in self.parameters["properties"].items():
-            if parameter in notes:
-                schema.setdefault("description", notes[parameter])
+        self._none_by_default = {name for name, each in offered.items() if each.default is None}
+        properties = self.parameters["properties"]
+        typed = [name for name, each in offered.items() if each.annotation is not Any]
+        names = [*properties, *filter(None, hidden)]
+        self.description, notes = read_docstring(_docstring(written), names, typed)
+        for name in properties.keys() & notes.keys():
+            texts = dict.fromkeys([properties[name].get("description"), notes[name]])
+            properties[name]["description"] = "\n".join(filter(None, texts))
 
     def validate(self, args: Mapping[str, object]) -> dict[str, Any]:
         """As JSON, so that strict types work and the tool gets a copy of its own."""
+        if self._none_by_default:  # `x: str = None` takes null, whatever its hint says
+            args = {k: v for k, v in args.items() if v is not None or k not in self._none_by_default}
         return self._arguments.validate_json(encode(args))
 
 
-def _resolve(hints: dict[str, Any], function: object, scope: Mapping[str, Any] | None) -> dict[str, Any]:
-    def holder() -> None: ...
-
-    holder.__annotations__ = {
-        name: Any if hint is inspect.Parameter.empty else hint for name, hint in hints.items()
-    }
-    body = function if inspect.isroutine(function) else type(function).__call__
-    return get_type_hints(holder, getattr(body, "__globals__", {}), scope, include_extras=True)
+def _docstring(written: object) -> str:
+    """A callable object may have one on its class, and one on `__call__`."""
+    call = type(written).__call__
+    texts = [inspect.getdoc(written), inspect.isfunction(call) and inspect.cleandoc(call.__doc__ or "")]
+    return "\n\n".join(text for text in texts if text)
 
 
-def _arguments_adapter(
-    parameters: list[inspect.Parameter], hints: dict[str, Any]
-) -> TypeAdapter[dict[str, Any]]:
+def _output_adapter(
+    hint: object, written: object, scope: Mapping[str, Any] | None
+) -> TypeAdapter[Any] | None:
+    """None where the hint gives pydantic nothing to check. The model never sees it, so that is no mistake."""
+    try:
+        resolved = resolve_hints({"return": hint}, written, scope)["return"]
+        # A bare BaseModel has no fields, so writing a result by it would give {}.
+        if resolved is Any or getattr(resolved, "__module__", "") == "pydantic.main":
+            return None
+        adapter: TypeAdapter[Any] = TypeAdapter(resolved)
+        adapter.rebuild()  # raises if a field's type is unknown
+    except PydanticUserError as error:
+        if error.code in ("schema-for-unknown-type", "typed-dict-version", "class-not-fully-defined"):
+            return None
+        raise  # a mistake in a validator, which must not go unnoticed
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return None
+    return adapter
+
+
+def _by_name(parameter: Parameter, hint: Any, scope: Mapping[str, Any] | None) -> list[Parameter]:
+    """The parameter with its resolved hint, or for `**settings: Unpack[Lamp]` one for each key."""
+    if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        return [parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint)]
+    if parameter.kind is not parameter.VAR_KEYWORD:
+        raise TypeError(f"a model passes arguments by name, which {parameter} does not allow.")
+    keys = get_args(hint)[0] if get_origin(hint) in (typing.Unpack, typing_extensions.Unpack) else None
+    if keys is None or not is_typeddict(keys):
+        raise TypeError(f"a model passes arguments by name, so {parameter} needs Unpack[a TypedDict].")
+    parameters = []
+    for name, inner in get_type_hints(keys, localns=scope, include_extras=True).items():
+        inner, marks = _unmarked(inner)
+        is_required = Required in marks or (name in keys.__required_keys__ and NotRequired not in marks)
+        default = Parameter.empty if is_required else Field(default_factory=lambda: _ABSENT)
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=inner))
+    return parameters
+
+
+def _unmarked(hint: Any) -> tuple[Any, list[object]]:
+    """A TypedDict's hint without `Required` and its like, and those marks."""
+    origin, args = get_origin(hint), get_args(hint)
+    if origin not in (Required, NotRequired, ReadOnly, Annotated):
+        return hint, []
+    inner, marks = _unmarked(args[0])
+    return (Annotated[inner, *args[1:]], marks) if origin is Annotated else (inner, [*marks, origin])
+
+
+def _arguments_adapter(parameters: list[Parameter]) -> TypeAdapter[dict[str, Any]]:
     """pydantic validates a function's arguments by calling it, so it gets one that returns them."""
 
     def arguments(**validated: object) -> object:
-        return validated
+        return {name: value for name, value in validated.items() if value is not _ABSENT}
 
-    for parameter in parameters:
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise TypeError(f"a model passes arguments by name, which {parameter} does not allow.")
-    arguments.__annotations__ = {each.name: hints[each.name] for each in parameters}
-    by_name = [each.replace(kind=each.KEYWORD_ONLY, annotation=hints[each.name]) for each in parameters]
-    vars(arguments)["__signature__"] = inspect.Signature(by_name)
+    arguments.__annotations__ = {each.name: each.annotation for each in parameters}
+    vars(arguments)["__signature__"] = inspect.Signature(parameters)
     return TypeAdapter(cast(Any, arguments))
 
 
@@ -112,17 +203,3 @@ def _is_context(hint: object) -> bool:
     if origin in (Annotated, Union, UnionType):
         return any(map(_is_context, get_args(hint)))
     return (origin or hint) is ToolContext
-
-
-_GOOGLE_SECTION = re.compile(r"^(?:Args|Arguments|Parameters):\n((?:[ \t]+.*\n?|\n)+)", re.M)
-_GOOGLE_ENTRY = re.compile(r"^(\w+)(?: *\(.*?\))?:(.*(?:\n[ \t]+.*)*)", re.M)
-_SPHINX_ENTRY = re.compile(r"^:param (?:[^:\n]* )?(\w+):(.*(?:\n[ \t]+.*)*)\n?", re.M)
-
-
-def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
-    """The description, and the notes on parameters in Google's or Sphinx's style."""
-    entries = _SPHINX_ENTRY.findall(text)
-    if section := _GOOGLE_SECTION.search(text):
-        entries += _GOOGLE_ENTRY.findall(inspect.cleandoc("\n" + section[1]))
-    description = _SPHINX_ENTRY.sub("", _GOOGLE_SECTION.sub("", text)).strip()
-    return description, {name: " ".join(note.split()) for name, note in entries}

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from types import MethodType
@@ -13,6 +12,7 @@ from typing import (
     Concatenate,
     Generic,
     ParamSpec,
+    Protocol,
     Self,
     TypeAlias,
     TypedDict,
@@ -22,12 +22,13 @@ from typing import (
 )
 from weakref import WeakKeyDictionary
 
-from ._callbacks import MaybeAwaitable, layers, unresolved_signature
+from ._callbacks import MaybeAwaitable, layers, resolve_hints, unresolved_signature
 from ._context import LoopContext, ToolContext
 from .ai import ToolSpec
 from .ai._keywords import refuse_unknown
 
 if TYPE_CHECKING:
+    from ._schema_check import SchemaCheck
     from ._signature import Signature
 
 P = ParamSpec("P")
@@ -36,6 +37,7 @@ R = TypeVar("R", covariant=True)
 S = TypeVar("S")
 
 _NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")  # what all vendors accept
+_CONTEXT_NAME = re.compile(r"(\w*_)?(ctx|context)|_\w*|c|cx|loop")
 _signatures: WeakKeyDictionary[object, dict[bool, "Signature"]] = WeakKeyDictionary()
 
 
@@ -94,7 +96,7 @@ class Tool(Generic[P, R]):
         function: Callable[[dict[str, Any], ToolContext[Any]], object] | None = None,
         **options: Unpack[ToolOptions],
     ) -> "Tool[[dict[str, Any], ToolContext[Any]], object]":
-        """A tool from a JSON Schema. `function(args, ctx)` gets the arguments unchecked; None makes a client tool."""
+        """A tool from a JSON Schema. `function(args, ctx)` gets arguments that fit it; None makes a client tool."""
         if function is None and options.get("needs_approval"):
             raise TypeError("A client tool cannot need approval: the application runs it, and can ask first.")
         made = Tool(function or (lambda args, ctx: None), **options)
@@ -117,6 +119,16 @@ class Tool(Generic[P, R]):
         return known.get(is_method) or known.setdefault(
             is_method, Signature(function, is_method, self._scope)
         )
+
+    @cached_property
+    def schema_check(self) -> "SchemaCheck | None":
+        """None for a tool whose arguments are checked in another way."""
+        if not self._schema:
+            return None
+        from ._schema_check import SchemaCheck
+
+        # A client tool's schema may come from a browser, which must not be able to stall the process.
+        return SchemaCheck(self._schema, is_bounded=self.is_client)
 
     @cached_property
     def spec(self) -> ToolSpec:
@@ -186,8 +198,10 @@ def client_tool(function: Any = None, /, **options: Unpack[ClientToolOptions]) -
 def _declare(function: Callable[P, R], *, is_client: bool, options: Any, depth: int = 1) -> Tool[P, R]:
     made = Tool(function, **options)
     made.is_client |= is_client
-    caller = sys._getframe(depth)
-    if caller.f_locals is not caller.f_globals:
+    caller = inspect.currentframe()
+    for _ in range(depth):
+        caller = caller and caller.f_back
+    if caller and caller.f_locals is not caller.f_globals:
         # Hints that are strings may name types which are local to where the tool is declared.
         signature = unresolved_signature(function)
         hints = [signature.return_annotation, *(each.annotation for each in signature.parameters.values())]
@@ -212,15 +226,35 @@ class Toolset:
 
 
 def can_resolve(function: Callable[..., object]) -> bool:
-    """False for a tool that was passed without its list."""
-    if isinstance(function, Tool):
+    """Whether it asks for a loop's context. Any other function is a tool without its list, and must not run."""
+    *outer, written = layers(function)
+    if any(isinstance(layer, Tool) for layer in outer):
         return False
-    signature = unresolved_signature(function)
     try:
+        signature = unresolved_signature(function)
         (name,) = signature.bind(None).arguments
-    except TypeError:
+    except (TypeError, ValueError):
         return False
-    return signature.parameters[name].annotation not in (str, int, float, "str", "int", "float")
+    parameter = signature.parameters[name]
+    takes, gives = (_resolved(hint, written) for hint in (parameter.annotation, signature.return_annotation))
+    if re.match(r"(<class '|(typing\.)?(Optional|Annotated)\[)?[\w.]*\bLoopContext\b", str(takes)):
+        return True
+    is_vague = takes in (Any, object) or isinstance(takes, str) or Protocol in getattr(takes, "__bases__", ())
+    if not is_vague or "ToolContext" in str(takes) or gives in (str, int, float, bool, dict, type(None)):
+        return False
+    # These two cannot be tools as they are, for want of a name.
+    if getattr(written, "__name__", "") == "<lambda>" or parameter.kind is parameter.VAR_POSITIONAL:
+        return True
+    return _CONTEXT_NAME.fullmatch(name) is not None
+
+
+def _resolved(hint: object, function: object) -> object:
+    """Its text, if it names what only a type checker sees."""
+    try:
+        resolved = resolve_hints({"hint": hint}, function)["hint"]
+    except Exception:
+        return str(getattr(hint, "__forward_arg__", hint))
+    return getattr(resolved, "__value__", resolved)  # what a `type` statement stands for
 
 
 def is_collection(entry: object) -> bool:
