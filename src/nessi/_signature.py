@@ -4,10 +4,10 @@ import inspect
 import re
 import traceback
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from inspect import Parameter
-from types import UnionType
+from types import GenericAlias, UnionType
 from typing import Annotated, Any, NotRequired, Required, Union, cast, get_args, get_origin
 
 import typing_extensions
@@ -147,6 +147,8 @@ def _output_adapter(
         # A bare BaseModel has no fields, so writing a result by it would give {}.
         if resolved is Any or getattr(resolved, "__module__", "") == "pydantic.main":
             return None
+        if get_origin(resolved) in (Iterable, Iterator, AsyncIterable, AsyncIterator) and get_args(resolved):
+            resolved = GenericAlias(list, get_args(resolved))  # it has been read by the time it is checked
         adapter: TypeAdapter[Any] = TypeAdapter(resolved)
         adapter.rebuild()  # raises if a field's type is unknown
     except PydanticUserError as error:

@@ -279,6 +279,7 @@ def cycle():
         (Unwritable(), Any, "JSON"),
         (Dated.model_construct(at=pandas.NaT), Any, "JSON"),
         ([{"dsn": "x"}], list[Row], "0.dsn: value_error"),
+        (iter(["x"]), Iterator[int], "0: int_parsing"),
         ({URL: 1}, Row, "*: extra_forbidden"),
         ({URL: "x"}, dict[str, int], "*: int_parsing"),
         ("x", Annotated[str, AfterValidator(crash)], "ConnectionError"),
