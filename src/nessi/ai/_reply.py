@@ -1,14 +1,16 @@
 """Block assembly: a vendor's deltas go in, and events and a message come out.
 
 - Every block that starts also ends, however the request ends.
-- Text or thinking ends when another block starts. A call ends then only if its JSON is whole, since
-  vendors interleave calls; otherwise it ends with the reply.
-- A call that was cut off or is malformed becomes an issue and stays out of the message.
+- Text or thinking ends when another block starts. A call ends then only if it has arguments and their
+  JSON is whole, since vendors interleave calls; otherwise it ends with the reply.
+- Every fragment of a call counts. A call that was cut off, is malformed, or changed after its end becomes
+  an issue and stays out of the message. A call that was sent twice is in it once.
+- An event shares nothing that can be changed with the message.
 - Within one attempt the latest usage wins. Attempts add up, and what was not reported is estimated.
 """
 
 import os
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, TypedDict
 
 from msgspec.structs import replace
@@ -28,8 +30,12 @@ from ._events import (
     StreamEvent,
     UsageEvent,
 )
+from ._fragments import readings
+from ._json import copy_json
 from ._messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
 from ._request import CHARS_PER_TOKEN, Rates, Request, estimate_tokens
+
+_CHANGED = "conflicting_fragments"
 
 
 class Scope(TypedDict, total=False):
@@ -44,8 +50,6 @@ class Scope(TypedDict, total=False):
 class Draft:
     """A block that is being streamed. An adapter may set `signature` and `extra` until it ends."""
 
-    __slots__ = ("block", "call_id", "ended", "extra", "id", "index", "kind", "name", "parts", "signature")
-
     def __init__(self, id: str, index: int, kind: BlockKind, call_id: str, name: str) -> None:
         self.id = id
         self.index = index
@@ -57,6 +61,17 @@ class Draft:
         self.extra: dict[str, Any] | None = None
         self.ended = False
         self.block: Block | None = None
+        # Of calls only:
+        self.wire_id: str | None = None
+        self.args: dict[str, Any] | None = None  # as they were when it ended
+        self.twins: Collection[Draft] = ()  # the calls with its id and name, itself among them
+        self.announced_again = False  # so its fragments may be those of several calls
+        self.has_late_parts = False
+
+    @property
+    def lacks_arguments(self) -> bool:
+        """It has none so far, or a placeholder."""
+        return all(not part.strip("{} \r\n\t") or part == "null" for part in self.parts)
 
     @property
     def has_whole_arguments(self) -> bool:
@@ -108,6 +123,7 @@ class Reply:
         self.current: Draft | None = None
         self._drafts: list[Draft] = []
         self._calls = 0
+        self._announced: dict[Hashable, dict[Hashable, Draft]] = {}
         self._relayed: dict[Hashable, Draft] = {}
 
     # What adapters call
@@ -115,7 +131,7 @@ class Reply:
     def start(self, kind: BlockKind, call_id: str | None = None, name: str | None = None) -> Draft:
         """Start a new block, which becomes `current`."""
         if self.current:
-            self.end(self.current)
+            self.leave(self.current)
         self._calls += kind == "tool_call"
         if self._calls > limits.CALLS_PER_TURN or len(self._drafts) >= limits.BLOCKS_PER_TURN:
             raise ProviderError(
@@ -134,6 +150,16 @@ class Reply:
         self.events.append(BlockStart(block_id, draft.index, kind, call_id, name, **self._scope))
         return draft
 
+    def call(self, call_id: str | None, name: str | None, place: Hashable = None) -> Draft:
+        """Start a call, unless one with this id and name was announced at this place of the stream before."""
+        places = self._announced.setdefault((call_id, name), {}) if call_id else {}
+        if draft := places.get(place):
+            draft.announced_again = True
+            return draft
+        draft = places[place] = self.start("tool_call", call_id, name)
+        draft.twins = places.values()
+        return draft
+
     def write(self, target: BlockKind | Draft, delta: str) -> None:
         """Add to a given block, or to the current block of a kind, which is started if need be."""
         if not delta:
@@ -143,6 +169,8 @@ class Reply:
             if draft is None or draft.kind != target:
                 draft = self.start(target)
         elif target.ended:
+            target.parts.append(delta)
+            target.has_late_parts = target.args is not None
             return
         else:
             draft = target
@@ -160,6 +188,13 @@ class Reply:
             )
         )
 
+    def leave(self, draft: Draft) -> None:
+        """End a block, unless it is a call whose `{}` may be a placeholder for arguments yet to come."""
+        if draft.kind != "tool_call" or not draft.lacks_arguments:
+            self.end(draft)
+        elif draft is self.current:
+            self.current = None
+
     def end(self, draft: Draft) -> None:
         """End a block. A call whose arguments are not whole yet stays open until the reply ends."""
         if draft is self.current:
@@ -172,7 +207,7 @@ class Reply:
         elif draft.kind == "thinking":
             self._close(draft, Thinking(text))
         elif draft.name and isinstance(args := parse_arguments(text), dict):
-            self._close(draft, ToolCall(draft.call_id, draft.name, args))
+            self._close_call(draft, args)
 
     def refuse(self, why: str) -> None:
         """The model or a safety filter declined to go on."""
@@ -191,7 +226,8 @@ class Reply:
         match event:
             case BlockStart():
                 self.current = None  # such a provider ends its blocks itself
-                self._relayed[event.block_id] = self.start(event.kind, event.call_id, event.name)
+                started = self._relayed[event.block_id] = self.start(event.kind, event.call_id, event.name)
+                started.wire_id = event.call_id
             case BlockDelta():
                 self.write(self._relayed.get(event.block_id, event.kind), event.delta)
             case BlockEnd(block=block):
@@ -213,6 +249,9 @@ class Reply:
             case IssueEvent(issue=issue):
                 if issue.kind not in REJECTED_CALL:
                     raise ProviderError(issue)
+                for each in self._drafts:
+                    if issue.reason == _CHANGED and each.wire_id == issue.call_id:
+                        each.block = None
                 self.rejected_calls.append(issue)
                 self.report(issue)
             case _:
@@ -252,6 +291,11 @@ class Reply:
             self.failure = cut_short
             self.report(cut_short)
 
+    def _close_call(self, draft: Draft, args: dict[str, Any]) -> None:
+        is_copy = any(twin.args == args or not (args or twin.lacks_arguments) for twin in draft.twins)
+        draft.args = args
+        self._close(draft, None if is_copy else ToolCall(draft.call_id, draft.name, args))
+
     def _close(self, draft: Draft, block: Block | None) -> None:
         if type(block) is ToolCall:
             block = as_meant(block, draft.parts, self.request.tools)
@@ -261,12 +305,12 @@ class Reply:
         if draft is self.current:
             self.current = None
         draft.ended, draft.block = True, block
-        self.events.append(BlockEnd(draft.id, draft.index, block, **self._scope))
+        self.events.append(BlockEnd(draft.id, draft.index, block and _copy(block), **self._scope))
 
     def _end_attempt(self, reason: StopReason, whole: bool = False) -> Usage | None:
-        for draft in self._drafts:
-            self.end(draft)
-            if not draft.ended:
+        for draft in self._drafts.copy():
+            self.leave(draft)
+            if not draft.ended or draft.has_late_parts:
                 self._settle_call(draft, reason)
         usage = self.usage
         if (usage or self.sent) and not (usage and (whole or self.finish_reason)):
@@ -278,23 +322,51 @@ class Reply:
         return usage
 
     def _settle_call(self, draft: Draft, reason: StopReason) -> None:
-        text = "".join(draft.parts)
-        if reason not in ("stop", "tool_use"):
+        """Judge a call by all its fragments, now that no more will come."""
+        is_finished, found = reason in ("stop", "tool_use"), readings(draft.parts)
+        has_room = (
+            self._calls + len(found) <= limits.CALLS_PER_TURN
+            and len(self._drafts) + len(found) <= limits.BLOCKS_PER_TURN
+        )
+        is_clear = len(found) == 1 or (bool(found) and draft.announced_again and is_finished and has_room)
+        if draft.ended and not (is_clear and found[0][1] == draft.args):
+            issue = Issue(
+                "malformed_tool_call", "The call's arguments changed after their end.", reason=_CHANGED
+            )
+        elif not (draft.ended or is_finished):
             cause = "the output token limit" if reason == "max_tokens" else "the end of the request"
             issue = Issue("cancelled_tool_call", f"The call was cut off by {cause}.", reason=reason)
         elif not draft.name:
             issue = Issue("malformed_tool_call", "The call names no tool.", reason="missing_name")
-        elif text.strip() in ("", "null"):  # a tool without parameters
-            self._close(draft, ToolCall(draft.call_id, draft.name, {}))
-            return
-        else:
-            problem = parse_arguments(text)
+        elif not is_clear:
+            problem = parse_arguments("".join(draft.parts))
             issue = Issue(
                 "malformed_tool_call", f"The call's arguments {problem}.", reason="invalid_arguments"
             )
-        self._close(draft, None)
+        elif not (draft.ended or found[0][1]) and self._has_stray_arguments():
+            issue = Issue("malformed_tool_call", "The call's arguments went astray.", reason=_CHANGED)
+        else:
+            (text, args), *further = found
+            if not draft.ended:
+                draft.parts = [text]
+                self._close_call(draft, args)
+            for text, _ in further:
+                self.write(another := self.start("tool_call", None, draft.name), text)
+                self.end(another)
+            return
+        if not draft.ended:
+            self._close(draft, None)
+        draft.block = None
         self.rejected_calls.append(replace(issue, call_id=draft.call_id, name=draft.name or None))
         self.report(self.rejected_calls[-1])
+
+    def _has_stray_arguments(self) -> bool:
+        """Whether some arguments have no call of their own, and so may be those that another call lacks."""
+        return any(
+            not draft.name or (not draft.announced_again and len(readings(draft.parts)) > 1)
+            for draft in self._drafts
+            if draft.kind == "tool_call" and not draft.lacks_arguments
+        )
 
     def _estimate(self, known: Usage) -> Usage:
         chars = sum(len(part) for draft in self._drafts for part in draft.parts)
@@ -305,3 +377,9 @@ class Reply:
             total=tokens_in + tokens_out,
             estimated=True,
         )
+
+
+def _copy(block: Block) -> Block:
+    if type(block) is ToolCall:
+        block = replace(block, args=copy_json(block.args))
+    return replace(block, extra=copy_json(block.extra)) if block.extra else block

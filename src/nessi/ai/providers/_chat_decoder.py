@@ -102,6 +102,12 @@ class ChatDecoder(Decoder):
                 delta = choice.message
                 if self._is_whole:
                     self.reply.finish_reason = "stop"  # Snowflake names no reason, even for an empty answer
+            elif (
+                choice.message
+                and choice.message.tool_calls
+                and not (self._latest or (delta and delta.tool_calls))
+            ):
+                self._delta(_Delta(tool_calls=choice.message.tool_calls))  # calls that no delta has told of
             if delta:
                 self._delta(delta)
             if choice.usage:
@@ -216,13 +222,16 @@ class ChatDecoder(Decoder):
         if draft is None:
             if not (wire_id or name or arguments):
                 return
-            draft = self.reply.start("tool_call", wire_id, name)
+            if self._is_whole:
+                draft = self.reply.start("tool_call", wire_id, name)
+            else:
+                draft = self.reply.call(wire_id, name, call.index)
             self._at_index[call.index] = wire_id, draft
             self._with_id[wire_id] = self._latest = draft
         elif name and name != draft.name:  # a name may come late, or in pieces
             draft.name = name if name.startswith(draft.name) else draft.name + name
-        elif name and arguments.startswith("{") and draft.has_whole_arguments:
-            return  # the call, sent once more
+        elif name:
+            draft.announced_again = True
         self.reply.write(draft, arguments)
         if call.extra_content:
             signature = _at(call.extra_content, "google", "thought_signature")
@@ -232,11 +241,16 @@ class ChatDecoder(Decoder):
         """The call that a fragment belongs to. Servers leave out, repeat and reuse both ids and indexes."""
         known_id, draft = self._at_index.get(index, ("", None))
         if wire_id and wire_id != known_id:
-            if name:
+            if (earlier := self._with_id.get(wire_id)) and (
+                not name or (index is None and name == earlier.name)
+            ):
+                return earlier
+            if draft is None or earlier or name not in ("", draft.name):
                 return None
-            # Either an earlier call goes on, or the server makes up an id for each fragment.
-            is_open = draft and arguments and not (arguments.startswith("{") and draft.has_whole_arguments)
-            return self._with_id.get(wire_id) or (draft if is_open else None)
+            # A new call, unless the id has come late or the server makes one up for each fragment.
+            if draft.lacks_arguments and not (name and known_id):
+                return draft if arguments or not known_id else None
+            return draft if arguments and not _opens_another(draft, arguments, name) else None
         if draft is None:
             return self._latest if index is None and not name else None
         if not (name and draft.name):
@@ -244,10 +258,11 @@ class ChatDecoder(Decoder):
         if name != draft.name:
             return draft if known_id and not (wire_id or draft.parts) else None
         # The name again: on every fragment of one call, or at the start of another to the same tool.
-        if not known_id:
-            return None if not draft.parts or (arguments[:1] in "{" and draft.has_whole_arguments) else draft
-        is_another = arguments.startswith("{") and draft.has_whole_arguments
-        return None if is_another and arguments != "".join(draft.parts) else draft
+        if known_id or index is not None:
+            return draft  # the reply tells which, once it has all fragments
+        if draft.lacks_arguments:
+            return draft if arguments.strip("{} ") or not draft.has_whole_arguments else None
+        return None if _opens_another(draft, arguments or "{", "") else draft
 
     def _usage(self, usage: Any) -> None:
         if not isinstance(usage, dict) or _COUNTS.isdisjoint(usage):
@@ -269,6 +284,10 @@ class ChatDecoder(Decoder):
         if cache_read > input:  # Grok on Azure counts them apart
             input += cache_read
         self.reply.usage = Usage(input, output, 0, cache_read, cache_write, min(reasoning, output))
+
+
+def _opens_another(draft: Draft, arguments: str, name: str) -> bool:
+    return arguments.startswith("{") and bool(name or draft.has_whole_arguments)
 
 
 def _count(counts: Any, *names: str) -> int:

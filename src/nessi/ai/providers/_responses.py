@@ -197,6 +197,8 @@ class _Event(Struct, gc=False):
     type: str = ""
     delta: Any = None
     output_index: int | None = None
+    item_id: Raw = Raw()  # only calls need it
+    arguments: Any = None
     summary_index: int | None = None
     item: Raw = Raw()
     response: Raw = Raw()
@@ -211,7 +213,6 @@ _KINDS: dict[str, BlockKind] = {"message": "text", "reasoning": "thinking", "fun
 _DELTAS = {  # the type of the item, and its field
     "response.output_text.delta": ("message", "content"),
     "response.refusal.delta": ("message", "refusal"),
-    "response.function_call_arguments.delta": ("function_call", "arguments"),
     "response.reasoning_summary_text.delta": ("reasoning", "summary"),
     "response.reasoning_text.delta": ("reasoning", "content"),
     "response.reasoning.delta": ("reasoning", "content"),
@@ -227,29 +228,37 @@ class _Output(Struct):
     part: tuple[str, int | None] | None = None  # the field and index that `draft` holds
     fields: set[str] = set()  # those that have been written
     extras: list[dict[str, Any]] = []  # of its thinking blocks
+    is_done: bool = False
 
 
 class _Decoder(Decoder):
-    """Items are told apart by type and index: some hosts change an item's id with every event."""
+    """Items are told apart by type and index, since some hosts change an item's id with every event.
+
+    Calls are also found by their ids, since other hosts reuse an index or leave it out.
+    """
 
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
-        self._outputs: dict[tuple[str, int | str | None], _Output] = {}
+        self._outputs: dict[tuple[str, int | None], _Output] = {}
+        self._calls: dict[tuple[object, ...], _Output] = {}  # by an id, with and without the index
+        self._strays: dict[int | None, list[str]] = {}  # the arguments of calls that are not announced yet
         self._after_reasoning = False
         self._refusal: list[str] = []
 
     def frame(self, data: bytes) -> None:
         if data == b"[DONE]":
+            self._report_strays()
             self.reply.done = True
             return
         event = decode(data, _EVENT)
         if (target := _DELTAS.get(event.type)) and isinstance(event.delta, str):
             type, field = target
-            output = self._outputs.get((type, event.output_index))
-            if output is None and type != "function_call":
-                output = self._add(_Item(type), event.output_index)
-            if output:
-                self._write(output, field, event.summary_index, event.delta)
+            output = self._outputs.get((type, event.output_index)) or self._add(
+                _Item(type), event.output_index
+            )
+            self._write(output, field, event.summary_index, event.delta)
+        elif event.type.startswith("response.function_call_arguments."):
+            self._arguments(event)
         elif event.type == "error" or (event.error and not event.type):
             raise vendor_error(data)
         elif event.type == "response.output_item.added":
@@ -257,8 +266,9 @@ class _Decoder(Decoder):
                 self._add(item, event.output_index)
         elif event.type == "response.output_item.done":
             if item := self._known(event.item):
-                key = item.call_id if event.output_index is None else event.output_index
-                self._complete(self._outputs.get((item.type, key)) or self._add(item, key), item)
+                self._complete(
+                    self._find(item, event.output_index) or self._add(item, event.output_index), item
+                )
         elif event.type in _ENDS:
             response = decode(bytes(event.response), _RESPONSE)
             status = event.type.removeprefix("response.")
@@ -278,19 +288,60 @@ class _Decoder(Decoder):
         if draft := self.reply.current:
             if draft.kind == "thinking":
                 draft.extra = None
-            self.reply.end(draft)
+            self.reply.leave(draft)
         return None
 
-    def _add(self, item: _Item, index: int | str | None) -> _Output:
+    def _find(self, item: _Item, index: int | None) -> _Output | None:
+        output = self._outputs.get((item.type, index))
+        if item.type != "function_call":
+            return output
+        id = item.call_id or item.id
+        if known := self._calls.get((id, index)) or self._calls.get((id,)):
+            if item.name and known.is_done and index is not None and (id, index) not in self._calls:
+                return None  # the reply tells a copy from another call with this id
+            output = known
+        elif output and output.is_done and item.call_id != output.item.call_id and item.name:
+            return None
+        is_another = item.name and output and output.item.name not in (None, "", item.name)
+        return None if is_another else output
+
+    def _add(self, item: _Item, index: int | None) -> _Output:
         output = self._outputs[item.type, index] = _Output(item)
         if item.type == "function_call":
-            self._outputs[item.type, item.call_id] = output  # llama.cpp sends no index
-            self._start(output, ("arguments", None))
+            for id in filter(None, (item.id, item.call_id)):
+                self._calls[id, index] = self._calls[id,] = output
+            draft = self._start(output, ("arguments", index))
+            for fragment in _text(item.arguments), *self._strays.pop(index, ()):
+                self.reply.write(draft, fragment)
         return output
 
+    def _arguments(self, event: _Event) -> None:
+        item_id = decode(bytes(event.item_id)) if event.item_id else None
+        output = self._find(_Item("function_call", str(item_id)), event.output_index)
+        if not (output and output.draft):
+            self._strays.setdefault(event.output_index, []).append(_text(event.delta or event.arguments))
+        elif event.delta is not None:
+            self.reply.write(output.draft, _text(event.delta))
+        else:
+            self._restate(output.draft, _text(event.arguments))
+
+    def _restate(self, draft: Draft, whole: str) -> None:
+        """The finished arguments overrule their deltas, unless they are a placeholder."""
+        if whole.startswith(so_far := "".join(draft.parts)):
+            self.reply.write(draft, whole[len(so_far) :])
+        elif draft.ended or draft.announced_again:
+            self.reply.write(draft, whole)
+        elif whole.strip("{} "):
+            draft.parts = [whole]
+
+    def _report_strays(self) -> None:
+        while self._strays:
+            self.reply.write(self.reply.call(None, None), "".join(self._strays.popitem()[1]))
+
     def _start(self, output: _Output, part: tuple[str, int | None]) -> Draft:
-        item = output.item
-        draft = self.reply.start(_KINDS[item.type], item.call_id, item.name)
+        item, reply = output.item, self.reply
+        is_call = item.type == "function_call"
+        draft = reply.call(item.call_id, item.name, part[1]) if is_call else reply.start(_KINDS[item.type])
         extra: dict[str, Any] = {}
         if item.type == "reasoning":
             extra = {"id": item.id, "raw": True} if part[0] == "content" else {"id": item.id}
@@ -309,7 +360,7 @@ class _Decoder(Decoder):
         if not text:
             return
         draft = output.draft
-        if draft is None or (field != "arguments" and (draft.ended or output.part != (field, index))):
+        if draft is None or draft.ended or output.part != (field, index):
             draft = self._start(output, (field, index))
         if field == "refusal":
             self._refusal.append(text)
@@ -317,14 +368,12 @@ class _Decoder(Decoder):
 
     def _complete(self, output: _Output, item: _Item) -> None:
         """Take from the finished item what did not come as deltas."""
-        output.item = item
+        output.item, output.is_done = item, True
         for extra in output.extras:  # encrypted content is tied to the id that came with it
             extra["id"] = item.id or extra["id"]
         if item.type == "function_call":
             assert output.draft
-            whole = to_json(item.arguments) if isinstance(item.arguments, dict) else item.arguments or ""
-            if whole.startswith(so_far := "".join(output.draft.parts)):
-                self.reply.write(output.draft, whole[len(so_far) :])
+            self._restate(output.draft, _text(item.arguments))
             output.draft.name = output.draft.name or item.name or ""
         elif not output.fields:
             content = [_Part(item.content)] if isinstance(item.content, str) else item.content or ()
@@ -337,12 +386,25 @@ class _Decoder(Decoder):
                 )
         if item.type != "reasoning":
             if output.draft:
-                self.reply.end(output.draft)
+                self.reply.leave(output.draft)
         elif item.encrypted_content:  # the block stays open, since what follows decides if it can go back
             draft = output.draft or self._start(output, ("summary", None))
             draft.signature = item.encrypted_content
             if draft.block:  # some hosts finish reasoning after the answer
                 draft.block = replace(draft.block, signature=draft.signature)
+
+    def _complete_calls(self, calls: list[tuple[int, _Item]]) -> None:
+        """The calls as the whole response lists them. An unknown id is new only if no id has changed."""
+        listed = {item.call_id for _, item in calls}
+        keeps_ids = bool(self._calls) and all(each.item.call_id in listed for each in self._calls.values())
+        for index, item in calls:
+            if output := self._calls.get((item.call_id, index)) or self._calls.get((item.call_id,)):
+                if sum(other.call_id == item.call_id for _, other in calls) == 1:
+                    self._complete(output, item)
+            elif keeps_ids and item.call_id:
+                self._complete(self._add(item, index), item)
+            elif (output := self._outputs.get((item.type, index))) and not output.is_done:
+                self._complete(output, item)
 
     def _end(self, response: _Response, status: str | None) -> None:
         reply = self.reply
@@ -351,13 +413,16 @@ class _Decoder(Decoder):
         if response.error or status in ("failed", "cancelled"):
             raise vendor_error(encode({"error": response.error or f"the response has the status {status}"}))
         streamed = {type for (type, _), output in self._outputs.items() if output.draft}
-        for raw in response.output or ():
+        calls = []
+        for index, raw in enumerate(response.output or ()):
             if (item := self._known(raw)) is None or (streamed and item.type == "reasoning"):
                 continue
             if item.type not in streamed:
-                self._complete(self._add(item, None), item)
-            elif item.call_id and (output := self._outputs.get((item.type, item.call_id))):
-                self._complete(output, item)
+                self._complete(self._add(item, index), item)
+            elif item.type == "function_call":
+                calls.append((index, item))
+        self._complete_calls(calls)
+        self._report_strays()
         reason = (response.incomplete_details or _Details()).reason
         # Ollama and llama.cpp call a response complete that they ended at the limit.
         is_openai = _OPENAI_MODEL.match(reply.model or "")
@@ -368,6 +433,10 @@ class _Decoder(Decoder):
             reply.finish_reason = "max_tokens"
         elif status in ("completed", "done"):
             reply.finish_reason = "stop"
+
+
+def _text(arguments: object) -> str:
+    return arguments if isinstance(arguments, str) else "" if arguments is None else to_json(arguments)
 
 
 def _usage(usage: _Usage) -> Usage:

@@ -250,7 +250,9 @@ _MESSAGE = json.Decoder(_Message)
 class _Decoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
-        self._open: dict[int | None, tuple[Draft, Raw]] = {}  # thinking and calls, with their first input
+        self._open: dict[
+            int | None, Draft | None
+        ] = {}  # thinking and calls; None for the vendor's own blocks
         self._has_gap = False
 
     def frame(self, data: bytes) -> None:
@@ -262,10 +264,13 @@ class _Decoder(Decoder):
         if event.type == "content_block_delta" and (delta := event.delta):
             if delta.text:
                 reply.write("text", delta.text)
-            elif opened := self._open.get(event.index):
-                reply.write(opened[0], delta.thinking or delta.partial_json or "")
+            elif draft := self._open.get(event.index):
+                reply.write(draft, delta.thinking or delta.partial_json or "")
                 if delta.signature:
-                    opened[0].signature = delta.signature
+                    draft.signature = delta.signature
+            elif delta.partial_json and event.index not in self._open:  # of a call that was never announced
+                self._open[event.index] = draft = reply.call(None, None)
+                reply.write(draft, delta.partial_json)
         elif event.error or event.type == "error":
             raise vendor_error(data)
         elif event.content_block:
@@ -292,9 +297,9 @@ class _Decoder(Decoder):
         blocks = message.content or []
         if blocks and self.reply.finish_reason == "max_tokens":
             blocks[-1].input = Raw()  # a call that was cut off comes as valid JSON that lacks the rest
-        for block in blocks:
-            self._start(None, block)
-            self._stop(None)
+        for index, block in enumerate(blocks):
+            self._start(index, block)
+            self._stop(index)
 
     def _start(self, index: int | None, block: _Block) -> None:
         reply = self.reply
@@ -302,27 +307,24 @@ class _Decoder(Decoder):
         if block.type == "text":
             reply.write("text", block.text or "")  # text that citations have split is one block again
         elif block.type == "tool_use":
-            self._open[index] = reply.start("tool_call", block.id, block.name), block.input
+            self._open[index] = draft = reply.call(block.id, block.name, index)
+            if (arguments := str(block.input, "utf-8", "replace")) != "{}":
+                reply.write(draft, arguments)
         elif block.type in ("thinking", "redacted_thinking"):
-            draft = reply.start("thinking")
-            self._open[index] = draft, Raw()
+            self._open[index] = draft = reply.start("thinking")
             reply.write(draft, block.thinking or "")
             redacted = isinstance(block.data, str)
             draft.signature = block.data if redacted else block.signature or None
             marks = {"redacted": redacted, "afterGap": self._has_gap}
             draft.extra = {mark: True for mark, applies in marks.items() if applies} or None
         else:
-            self._has_gap = True
+            self._has_gap, self._open[index] = True, None
             if reply.current:
-                reply.end(reply.current)
+                reply.leave(reply.current)
 
     def _stop(self, index: int | None) -> None:
-        if opened := self._open.pop(index, None):
-            draft, first_input = opened
-            # Only the stop reason tells a call without arguments from one cut off before them.
-            if not draft.parts and (arguments := str(first_input, "utf-8", "replace")) != "{}":
-                self.reply.write(draft, arguments)
-            self.reply.end(draft)
+        if draft := self._open.get(index):
+            self.reply.leave(draft)
 
     def _finish(self, source: _Message | _Delta) -> None:
         reason = source.stop_reason

@@ -204,6 +204,8 @@ class _Decoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._call: Draft | None = None  # one whose arguments come in pieces
+        self._named: tuple[str | None, str | None] = None, None
+        self._latest: Draft | None = None
         self._arguments: dict[str, Any] = {}
         self._pieces: list[_PartialArgument] = []
 
@@ -253,14 +255,17 @@ class _Decoder(Decoder):
 
     def _function_call(self, call: _Call, signature: str | None) -> None:
         reply = self.reply
-        if call.name or self._call is None:
-            self._call = reply.start("tool_call", call.id, call.name)
-            self._arguments, self._pieces = {}, []
         draft = self._call
+        if draft is None or (call.name and not (call.id and (call.id, call.name) == self._named)):
+            if call.name or not self._latest:
+                self._latest = reply.call(call.id, call.name)
+            draft = self._latest
+            self._call, self._named, self._arguments, self._pieces = None, (call.id, call.name), {}, []
         draft.signature = signature or draft.signature
-        if draft.parts or call.will_continue or call.partial_args:
-            if not draft.parts:
+        if self._call or call.will_continue or call.partial_args:
+            if not self._call:
                 reply.write(draft, "{")  # if it is cut off, it cannot pass for a call without arguments
+            self._call = draft
             if call.args and (given := decode(bytes(call.args), _ARGUMENTS)):
                 self._arguments |= given
             self._pieces += call.partial_args or ()
@@ -271,8 +276,9 @@ class _Decoder(Decoder):
             reply.write(draft, to_json(self._arguments)[1:])
         else:
             reply.write(draft, str(call.args, "utf-8", "replace") or "{}")
-        reply.end(draft)
         self._call = None
+        if not self._named[0]:  # without an id, the next call of this name is another
+            reply.end(draft)
 
     def _finish(self, reason: str, message: str | None) -> None:
         if reason == "STOP":

@@ -156,7 +156,7 @@ class _Decoder(Decoder):
             for call in message.tool_calls or ():
                 function = call.function or _Function()
                 arguments = function.arguments
-                draft = reply.start("tool_call", call.id, function.name)
+                draft = reply.call(call.id, function.name)
                 reply.write(draft, arguments if isinstance(arguments, str) else to_json(arguments or {}))
         if line.done:
             reply.done = True
