@@ -4,6 +4,7 @@ import json
 from typing import Annotated, Any, Literal
 
 import pytest
+from jsonschema import Draft202012Validator
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, create_model
 
 from nessi.ai import ResponseFormat, ToolSpec, anthropic, gemini, openai, vllm
@@ -109,15 +110,12 @@ PAST_STRICT_LIMITS = [
 
 
 @pytest.mark.parametrize("schema", [*INEXPRESSIBLE, *PAST_STRICT_LIMITS])
-async def test_a_schema_that_strict_mode_cannot_express_is_sent_as_it_is(schema):
+async def test_a_schema_that_strict_mode_cannot_express_is_sent_without_it(schema):
     body, supported = await sent(openai, "gpt-5.2", schema)
     assert supported
-    assert body["text"]["format"] == {
-        "type": "json_schema",
-        "name": "output",
-        "schema": schema,
-        "strict": False,
-    }
+    format = body["text"]["format"]
+    assert (format["type"], format["strict"]) == ("json_schema", False)
+    vendor_rules.format_schema(format["schema"])
 
 
 async def test_openai_is_asked_in_words_for_a_root_that_is_no_object():
@@ -156,31 +154,77 @@ async def test_gemini_gets_json_schema_without_the_keyword_that_it_refuses():
     assert parameters["properties"]["first"]["properties"]["kind"]["enum"] == ["cat"]
     body, supported = await sent(gemini, "gemini-3.5-flash", schema)
     assert supported
-    assert body["generationConfig"] == {
-        "responseMimeType": "application/json",
-        "responseJsonSchema": parameters,
-    }
+    config = body["generationConfig"]
+    assert config["responseMimeType"] == "application/json"
+    vendor_rules.format_schema(config["responseJsonSchema"])
     assert not (await sent(gemini, "gemini-3.5-flash", Tree.model_json_schema()))[1]
 
 
 @pytest.mark.parametrize("key", ["$defs", "definitions"])
 async def test_references_are_inlined_for_local_servers_but_data_is_not(key):
     field = {"$ref": f"#/{key}/a~1b", "default": {"$ref": "data"}}
-    schema = {"type": "object", "properties": {"$ref": field}, key: {"a/b": {"type": "object"}}}
+    schema = {"type": "object", "properties": {"a": field}, key: {"a/b": {"type": "string"}}}
+    inlined = {
+        "type": "object",
+        "properties": {"a": {"type": "string", "description": '{"default":{"$ref":"data"}}'}},
+    }
+    assert await parameters_sent(schema) == inlined
+
+
+async def parameters_sent(schema):
     body, _ = await sent(vllm, "qwen", schema, as_tool=True)
-    inlined = {"type": "object", "properties": {"$ref": {"type": "object", "default": {"$ref": "data"}}}}
-    assert body["tools"][0]["function"]["parameters"] == inlined
+    vendor_rules.chat(body)
+    return body["tools"][0]["function"]["parameters"]
 
 
-async def test_a_recursive_tool_schema_keeps_its_references_and_has_an_object_at_its_root():
-    body, _ = await sent(anthropic, "claude-sonnet-4-6", Tree.model_json_schema(), as_tool=True)
-    schema = body["tools"][0]["input_schema"]
-    assert schema["type"] == "object" and "Tree" in schema["$defs"]
-    assert schema["properties"]["children"]["items"] == {"$ref": "#/$defs/Tree"}
+async def test_a_cycle_in_a_tool_is_told_in_words_and_one_in_a_format_is_enforced():
+    schema = await parameters_sent(Tree.model_json_schema())
+    assert json.loads(schema["properties"]["children"]["items"]["description"]) == {"$ref": "#/$defs/Tree"}
+    assert json.loads(schema["description"]) == {
+        "references": {"#/$defs/Tree": Tree.model_json_schema()["$defs"]["Tree"]}
+    }
+    body, _ = await sent(vllm, "qwen", Tree.model_json_schema())
+    format = Draft202012Validator(body["response_format"]["json_schema"]["schema"])
+    assert format.is_valid({"children": [{"children": [{}]}]})
+    assert not format.is_valid({"children": [{"children": [{"children": 1}]}]})
 
 
-async def test_references_that_would_grow_exponentially_stay():
+async def test_schemas_that_are_very_deep_or_would_grow_exponentially_stay_small():
     levels = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
-    schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels | {"40": {}}}
-    body, _ = await sent(vllm, "qwen", schema, as_tool=True)
-    assert body["tools"][0]["function"]["parameters"] == schema
+    wide = {"type": "object", "properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels | {"40": {}}}
+    deep = {"type": "string"}
+    for _ in range(80):
+        deep = {"type": "object", "properties": {"a": deep}}
+    for schema in wide, deep:
+        assert len(json.dumps(await parameters_sent(schema))) < 3 * len(json.dumps(schema))
+
+
+async def test_an_ordinary_schema_is_sent_as_it_is():
+    unit = {"type": "string", "enum": ["m", "ft"], "default": "m"}
+    days = {"anyOf": [{"type": "integer", "minimum": 1}, {"type": "null"}], "description": "How many."}
+    schema = {"type": "object", "properties": {"unit": unit, "days": days}, "required": ["days"]}
+    assert await parameters_sent(schema) == schema
+
+
+@pytest.mark.parametrize(
+    ("field", "told"),
+    [
+        ({"type": "string", "pattern": "^(?!x)"}, '"pattern":"^(?!x)"'),
+        ({"type": "string", "maxLength": 65536}, '"maxLength":65536'),
+        ({"enum": [1, 2]}, '"enum":[1,2]'),
+        ({"const": "text/html"}, '"enum":["text/html"]'),
+        ({"type": "array", "items": [{"type": "integer"}]}, '"prefixItems":[{"type":"integer"}]'),
+        ({"type": "integer", "not": {"const": 3}}, '"not":{"const":3}'),
+    ],
+)
+async def test_what_a_vendor_would_refuse_is_told_in_the_description(field, told):
+    schema = await parameters_sent({"type": "object", "properties": {"a": field | {"description": "Mine."}}})
+    assert schema["properties"]["a"]["description"] == f"Mine. {{{told}}}"
+
+
+async def test_a_union_at_the_root_becomes_one_object_that_tells_of_the_choice():
+    choice = [{"required": ["id"]}, {"required": ["name"]}]
+    fields = {"id": {"type": "integer"}, "name": {"type": "string"}}
+    schema = await parameters_sent({"type": "object", "properties": fields, "anyOf": choice})
+    assert (schema["properties"], schema["required"]) == (fields, [])
+    assert json.loads(schema["description"]) == {"anyOf": choice}

@@ -118,7 +118,8 @@ def anthropic(body):
     if body.get("thinking", {}).get("type") == "enabled":
         assert 1024 <= body["thinking"]["budget_tokens"] < body["max_tokens"]
         assert body.get("temperature", 1) == 1
-    assert all(tool["input_schema"]["type"] == "object" for tool in body.get("tools", ()))
+    for tool in body.get("tools", ()):
+        tool_parameters(tool["input_schema"])
 
 
 def _anthropic_block(block):
@@ -160,6 +161,9 @@ def gemini(body, version=3):
         assert version < 3 or not calls or calls[0].get("thoughtSignature"), "the first call is unsigned"
         assert all(part.get("text") != "" or part.get("thoughtSignature") for part in parts), "empty text"
     assert '"$schema"' not in json.dumps([body.get("tools"), body.get("generationConfig")])
+    for tool in body.get("tools", ()):
+        for function in tool["functionDeclarations"]:
+            tool_parameters(function["parametersJsonSchema"])
 
 
 def responses(body):
@@ -188,6 +192,8 @@ def responses(body):
     assert not open_calls, "a call without its result"
     _unique([item["call_id"] for item in items if item.get("type") == "function_call"])
     _unique([item["id"] for item in items if "id" in item])
+    for tool in body.get("tools", ()):
+        tool_parameters(tool["parameters"])
 
 
 def chat(body, call_id=r".{1,40}", arguments=json.loads):
@@ -214,6 +220,8 @@ def chat(body, call_id=r".{1,40}", arguments=json.loads):
     _unique(ids)
     # Many chat templates insist that the roles alternate.
     assert all(a["role"] != b["role"] or a["role"] == "tool" for a, b in pairwise(messages))
+    for tool in body.get("tools", ()):
+        tool_parameters(tool["function"]["parameters"])
 
 
 def mistral(body):
@@ -232,11 +240,89 @@ def ollama(body):
     assert all(isinstance(message["content"], str) for message in body["messages"])
 
 
+def _subschemas(schema):
+    yield schema
+    others = schema.get("additionalProperties")
+    inner = [
+        *schema.get("properties", {}).values(),
+        *schema.get("$defs", {}).values(),
+        *schema.get("anyOf", ()),
+    ]
+    inner += [schema["items"]] if schema.get("items", {}) != {} else []
+    for child in [*inner, *([others] if isinstance(others, dict) else [])]:
+        assert isinstance(child, dict), "Ollama, llama.cpp and xAI refuse boolean schemas, and OpenAI tuples"
+        yield from _subschemas(child)
+
+
+def _depth(value):
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(_depth, inner), default=0)
+
+
+@cache
+def _is_draft_2020(text):
+    from jsonschema import Draft202012Validator
+
+    return Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid(json.loads(text))
+
+
+def format_schema(schema):
+    """What any server demands of a schema that is not in strict mode."""
+    assert _is_draft_2020(json.dumps(schema)), "Anthropic, Groq and DeepSeek check it against the draft"
+    assert _depth(schema) <= 64
+    for node in _subschemas(schema):
+        assert len(node.keys() & {"type", "anyOf", "$ref"}) == 1, "Ollama and Moonshot need just one of them"
+        assert not node.keys() & {
+            "$schema",
+            "oneOf",
+            "allOf",
+            "not",
+            "if",
+            "prefixItems",
+            "patternProperties",
+        }
+        assert not node.keys() & {"multipleOf", "uniqueItems", "contains", "propertyNames"}, (
+            "vLLM refuses them"
+        )
+        assert isinstance(node.get("type", ""), str), "a list is no Go string"
+        assert node.get("type") != "object" or "properties" in node, (
+            "OpenAI: object schema missing properties"
+        )
+        assert node.get("type") != "array" or "items" in node, "OpenAI: array schema missing items"
+        assert set(node.get("required", ())) <= set(node.get("properties", ())), (
+            "Gemini: property not defined"
+        )
+        assert node.get("enum") != []
+        has_bracket = "]" in "".join(node.get("properties", ()))
+        assert not (has_bracket and node.get("additionalProperties")), "llama.cpp's grammar does not compile"
+        assert "$ref" not in node.get("properties", ()), "llama.cpp takes it for a reference"
+        if "$ref" in node:
+            assert len(node) == 1 and node["$ref"].removeprefix("#/$defs/") in schema["$defs"]
+        assert re.fullmatch(r"\^[^\\(]*\$", node.get("pattern", "^$")), (
+            "OpenAI and llama.cpp know few patterns"
+        )
+        assert all(node.get(key, 0) < 2000 for key in ("minLength", "maxLength", "minItems", "maxItems"))
+
+
+def tool_parameters(schema):
+    """The rules of all vendors together, since a gateway may pass a tool on to any of them."""
+    format_schema(schema)
+    assert schema["type"] == "object" and "enum" not in schema
+    assert all(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name) for name in schema["properties"]), (
+        "Anthropic's rule"
+    )
+    for node in _subschemas(schema):
+        assert "$ref" not in node, "Ollama drops references, and Gemini and xAI refuse cycles"
+        assert not node.keys() & {"pattern", "format", "const"}, "xAI and gateways to Gemini refuse them"
+        assert all(isinstance(value, str) and value and "/" not in value for value in node.get("enum", ()))
+
+
 def strict_mode(schema, is_root=True):
     """OpenAI's rules for a schema in strict mode."""
     assert not is_root or (schema["type"] == "object" and "anyOf" not in schema)
     assert not schema.keys() & {"oneOf", "allOf", "not", "default", "prefixItems", "discriminator"}
-    assert "$ref" not in schema or len(schema) == 1
+    assert "$ref" not in schema or (len(schema) == 1 and schema["$ref"].count("/") in (0, 2))
+    assert not isinstance(schema.get("exclusiveMinimum"), bool) and schema.get("enum") != []
     assert schema.keys() & {"type", "anyOf", "$ref", "enum", "const"}
     if schema.get("type") == "object":
         assert schema["additionalProperties"] is False and schema["required"] == list(schema["properties"])

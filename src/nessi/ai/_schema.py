@@ -1,26 +1,19 @@
 """JSON Schema as vendors need it. A caller's schema is never changed."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from ._json import to_json
+from ._portable import Portable, portable
+from ._shapes import DEFINITIONS, NOT_FOR_THE_MODEL, TYPES, Schema, children, listed, map_children, walk
 
-Schema = dict[str, Any]
-
-_DEFINITIONS = ("$defs", "definitions")
-_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", *_DEFINITIONS}
-_HOLD_SCHEMAS = {
-    *("items", "prefixItems", "additionalProperties", "propertyNames", "contains"),
-    *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
-}
 # What constrained decoding takes at every vendor, and what it cannot do without changing the meaning.
 _STRUCTURE = {
     *("type", "properties", "required", "additionalProperties", "items", "anyOf", "enum", "const"),
-    *("$ref", "title", "description", *_DEFINITIONS),
+    *("$ref", "title", "description", *DEFINITIONS),
 }
 _INEXPRESSIBLE = {"allOf", "not", "if", "prefixItems", "patternProperties", "dependentSchemas"}
-_NOT_FOR_THE_MODEL = {"$schema", "$id", "$comment", "discriminator"}
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _OPENAI_BOUNDS = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems")
@@ -32,13 +25,6 @@ class _Unconvertible(Exception):
     pass
 
 
-def inline_references(schema: Schema) -> Schema:
-    """Replace `$ref`s with what they name, as local servers need. A recursive schema stays as it is."""
-    if schema.keys().isdisjoint(_DEFINITIONS):
-        return schema
-    return _without_references(schema) or schema
-
-
 def strict_schema(schema: Schema) -> Schema | None:
     """The schema for OpenAI's strict mode, or None where that cannot express it.
 
@@ -48,7 +34,7 @@ def strict_schema(schema: Schema) -> Schema | None:
     recursive = is_recursive(schema)
 
     def require_all(node: Any) -> Any:
-        node = _map(node, require_all)
+        node = map_children(node, require_all)
         if "properties" not in node:
             return node
         optional = node["properties"].keys() - node.get("required", ())
@@ -67,9 +53,9 @@ def _within_strict_limits(schema: Schema) -> bool:
     def chars(values: Iterable[object]) -> int:
         return sum(len(str(value)) for value in values)
 
-    nodes = list(_walk(schema))
+    nodes = list(walk(schema))
     enums = [node["enum"] for node in nodes if "enum" in node]
-    names = [node.get(key, ()) for node in nodes for key in ("properties", *_DEFINITIONS)]
+    names = [node.get(key, ()) for node in nodes for key in ("properties", *DEFINITIONS)]
     constants = [node["const"] for node in nodes if "const" in node]
     return (
         sum(len(node.get("properties", ())) for node in nodes) <= 5000
@@ -86,7 +72,7 @@ def anthropic_schema(schema: Schema) -> Schema | None:
         closed = _closed_root(_without_references(schema) or {}, set())
     except _Unconvertible:
         return None
-    objects = [node for node in _walk(closed) if "properties" in node]
+    objects = [node for node in walk(closed) if "properties" in node]
     fields = [field for node in objects for field in node["properties"].values()]
     optional = len(fields) - sum(len(node.get("required", ())) for node in objects)
     unions = sum("anyOf" in field or isinstance(field.get("type"), list) for field in fields)
@@ -94,32 +80,18 @@ def anthropic_schema(schema: Schema) -> Schema | None:
 
 
 def gemini_schema(schema: Schema) -> Schema:
-    """Gemini passes over keywords that it does not know, `const` among them, but refuses `$schema`."""
-
-    def convert(node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        node = _lone_reference(_map(node, convert))
-        node.pop("$schema", None)
-        if isinstance(node.get("const"), str):
-            node["enum"] = [node.pop("const")]
-        return node
-
-    converted: Schema = convert(inline_references(schema))
-    return converted
+    """A response format without references, since Gemini refuses most cycles. A tool's schema is one."""
+    return schema if isinstance(schema, Portable) else portable(schema, "flat format")
 
 
 def object_schema(schema: Schema) -> Schema:
-    """With `type` at the root, as vendors demand. A recursive model has only a reference there."""
-    if "$ref" in schema:
-        with suppress(_Unconvertible):
-            return _resolve(schema, schema)
-    return schema or {"type": "object", "properties": {}}
+    """A response format for a server that has no strict mode, or for a schema that is beyond it."""
+    return portable(schema, "format")
 
 
 def tool_schema(schema: Schema) -> Schema:
-    """A tool's parameters in the form that hosted and local servers both take."""
-    return {"type": "object"} | object_schema(inline_references(schema))
+    """A tool's parameters in the form that hosted and local servers all take."""
+    return portable(schema, "tool")
 
 
 def schema_prompt(system_prompt: str | None, schema: Schema) -> str:
@@ -139,8 +111,8 @@ def _without_references(schema: Schema) -> Schema | None:
         if not isinstance(node, dict):
             return node
         if "$ref" not in node:
-            own = {key: value for key, value in node.items() if key not in _DEFINITIONS}
-            return _map(own, lambda inner: inline(inner, path))
+            own = {key: value for key, value in node.items() if key not in DEFINITIONS}
+            return map_children(own, lambda inner: inline(inner, path))
         inlined += 1
         if node["$ref"] in path or inlined > _MOST_INLINED:
             raise _Unconvertible
@@ -166,7 +138,6 @@ def _resolve(node: Schema, root: Schema) -> Schema:
 
 def _closed_root(schema: Schema, bounds: set[str]) -> Schema:
     """An object schema in which no object takes unnamed keys. Other constraints move to descriptions."""
-    kept = _STRUCTURE | bounds
 
     def close(node: Any) -> Schema:
         if not isinstance(node, dict) or not _INEXPRESSIBLE.isdisjoint(node):
@@ -176,30 +147,42 @@ def _closed_root(schema: Schema, bounds: set[str]) -> Schema:
             raise _Unconvertible
         if "$ref" in node:
             _resolve(node, schema)
+            if not re.fullmatch(r"#(/(\$defs|definitions)/[^/]+)?", node["$ref"]):
+                raise _Unconvertible
         node.pop("additionalProperties", None)
-        keep = kept | {"format"} if node.get("format") in _FORMATS else kept
-        closed = _map({key: value for key, value in node.items() if key in keep}, close)
-        if hints := {key: value for key, value in node.items() if key not in keep | _NOT_FOR_THE_MODEL}:
+        keep = _STRUCTURE | {key for key in bounds if type(node.get(key)) in (int, float)}
+        keep |= {"format"} if node.get("format") in _FORMATS else set()
+        closed = map_children({key: value for key, value in node.items() if key in keep}, close)
+        if hints := {key: value for key, value in node.items() if key not in keep | NOT_FOR_THE_MODEL}:
             closed["description"] = f"{node.get('description', '')} {to_json(hints)}".lstrip()
         if "properties" in closed:
             closed["additionalProperties"] = False
         return _lone_reference(closed)
 
-    root = object_schema(schema)
-    if not schema or root.get("type") != "object":
+    root = _resolve(schema, schema) if "$ref" in schema else schema
+    if root.get("type") != "object":
         raise _Unconvertible
     return close(root)
 
 
 def _has_fixed_shape(node: Schema) -> bool:
-    if any(isinstance(value, dict | list) for value in (*node.get("enum", ()), node.get("const"))):
+    values = (*listed(node.get("enum")), node.get("const"))
+    if any(isinstance(value, dict | list) or re.search(r'["\n]', str(value)) for value in values):
+        return False
+    if (
+        node.get("enum") == []
+        or not isinstance(node.get("required", []), list)
+        or not isinstance(node.get("items", {}), dict)
+    ):
         return False
     if "anyOf" in node or "$ref" in node:
         return "type" not in node and "properties" not in node
-    types = node.get("type", ())
+    types = listed(node.get("type")) or ([node["type"]] if "type" in node else [])
+    if any(name not in TYPES for name in types) or ("properties" in node and "object" not in types):
+        return False
     if "object" in types:
         names = node.get("properties")
-        is_open = names is None or node.get("additionalProperties", False) is not False
+        is_open = not isinstance(names, dict) or node.get("additionalProperties", False) is not False
         return not is_open and all(name in node["properties"] for name in node.get("required", ()))
     if "array" in types:
         return isinstance(node.get("items"), dict)
@@ -217,30 +200,5 @@ def _is_reference(node: Schema) -> bool:
     return all("$ref" in option for option in node.get("anyOf", [node]))
 
 
-def _map(node: Schema, convert: Callable[[Any], Any]) -> Schema:
-    """A copy with each direct subschema converted. Data, such as a default, is not mistaken for one."""
-    copy = dict(node)
-    for key, value in node.items():
-        if key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-            copy[key] = {name: convert(inner) for name, inner in value.items()}
-        elif key in _HOLD_SCHEMAS and isinstance(value, list):
-            copy[key] = [convert(inner) for inner in value]
-        elif key in _HOLD_SCHEMAS and isinstance(value, dict):
-            copy[key] = convert(value)
-    return copy
-
-
-def _children(node: Schema) -> list[Schema]:
-    children: list[Schema] = []
-    _map(node, children.append)
-    return children
-
-
-def _walk(node: Schema) -> Iterator[Schema]:
-    yield node
-    for child in _children(node):
-        yield from _walk(child)
-
-
 def _nesting(node: Schema) -> int:
-    return ("properties" in node) + max(map(_nesting, _children(node)), default=0)
+    return ("properties" in node) + max(map(_nesting, children(node)), default=0)
