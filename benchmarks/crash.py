@@ -33,14 +33,22 @@ LEASE = 0.4
 
 
 class Ledger:
-    """One `write` a line, to a file that is opened for appending: a kill cannot tear or lose it."""
+    """One `write` a line, to a file that is opened for appending.
+
+    A kill can cut a write where it crosses from one page to the next. Lines have one length, which divides a
+    page's, so none crosses: each is there whole or not at all.
+    """
+
+    LINE = 64
 
     def __init__(self, path):
         self.path = path
         self.descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def note(self, kind, conversation, value):
-        os.write(self.descriptor, f"{kind} {conversation} {value}\n".encode())
+        line = f"{kind} {conversation} {value}".encode().ljust(self.LINE - 1) + b"\n"
+        assert len(line) == self.LINE
+        os.write(self.descriptor, line)
 
     def read(self):
         notes = defaultdict(list)

@@ -51,7 +51,8 @@ class Model(WritingProvider):
 async def work(ctx: nessi.ToolContext) -> str:
     """Leave a trace outside the store, and take a while."""
     with open(os.environ["STARTS"], "a") as starts:
-        starts.write(f"{ctx.deps} {ctx.loop_id}\n")
+        # Lines of 128 bytes never cross a page, where a kill could cut the write and hide the next start.
+        starts.write(f"{ctx.deps} {ctx.loop_id}".ljust(127) + "\n")
     await asyncio.sleep(0.5)
     return "done"
 
