@@ -12,6 +12,10 @@ from .ai import Issue, NessiError
 from .records import Record
 
 
+class GaveUp(StoreError):
+    """The store has waited for its database as long as it will, so reading back would only wait again."""
+
+
 class Journal:
     def __init__(self, store: Store, on_cancel: Callable[[], None]) -> None:
         self.conversation = Conversation()
@@ -64,7 +68,7 @@ class Journal:
             await self._store.append(list(records), self.conversation.length)
         except Exception as error:
             # A commit can succeed and its reply be lost.
-            if not await self._has_landed(records[0]):
+            if isinstance(error, GaveUp) or not await self._has_landed(records[0]):
                 raise StoreError(f"Could not write to the store: {describe(error)}") from error
 
     async def _has_landed(self, first: Record) -> bool:

@@ -3,10 +3,14 @@ import sqlite3
 import subprocess
 import sys
 import textwrap
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+
+import pytest
+from psycopg_pool import AsyncConnectionPool
 
 import nessi
 from nessi.records import Steered
+from nessi.stores import Postgres
 from nessi.testing import Scripted
 from tests.support import postgres
 
@@ -62,6 +66,17 @@ async def python(program, *arguments):
             process.kill()
         process.stdin.close()
         await process.communicate()
+
+
+@asynccontextmanager
+async def opened(way, url, **options):
+    async with AsyncExitStack() as stack:
+        if way == "pool":
+            url = await stack.enter_async_context(AsyncConnectionPool(url, min_size=2, timeout=5, open=False))
+        yield await stack.enter_async_context(Postgres(url, **options))
+
+
+both_ways = pytest.mark.parametrize("way", ["url", "pool"])
 
 
 async def until(condition):

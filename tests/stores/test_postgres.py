@@ -1,16 +1,13 @@
 import asyncio
 import socket
 import traceback
-from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
-from psycopg_pool import AsyncConnectionPool
 
 import nessi
 from nessi.stores import Postgres
-from nessi.testing import Scripted
-from tests.stores.support import chat, history, notes, python, sql, until
-from tests.support.postgres import PASSWORD, Server
+from tests.stores.support import both_ways, chat, history, notes, opened, python, sql, until
+from tests.support.postgres import PASSWORD
 
 pytestmark = pytest.mark.postgres
 
@@ -18,23 +15,6 @@ pytestmark = pytest.mark.postgres
 @pytest.fixture
 def place(url):
     return url
-
-
-@pytest.fixture(scope="module")
-def shaky_server():
-    with Server(fsync="off") as server:
-        yield server
-
-
-@asynccontextmanager
-async def opened(way, url, **options):
-    async with AsyncExitStack() as stack:
-        if way == "pool":
-            url = await stack.enter_async_context(AsyncConnectionPool(url, min_size=2, timeout=5, open=False))
-        yield await stack.enter_async_context(Postgres(url, **options))
-
-
-both_ways = pytest.mark.parametrize("way", ["url", "pool"])
 
 
 async def test_many_running_loops_share_one_connection(place):
@@ -83,72 +63,42 @@ async def test_a_holder_whose_lease_ran_out_goes_on_if_nobody_took_over(db):
 
 
 @both_ways
-async def test_a_restart_between_two_writes_goes_unnoticed(shaky_server, way):
-    def pay():
-        shaky_server.stop(crash=True)
-        shaky_server.start()
-        return "receipt"
-
-    async with opened(way, shaky_server.new_database()) as db:
-        await asyncio.gather(*(db.query("SELECT pg_sleep(0.05)") for _ in range(8)))
-        agent = nessi.Agent(Scripted(Scripted.call("pay"), "Done."), tools=[pay])
-        await agent.run("Pay.", store=db.session("a"))
-        assert await history(db.session("a")) == ["Pay.", "", "receipt", "Done."]
-
-
-async def test_an_outage_gives_a_clear_error_and_the_conversation_resumes_at_once(shaky_server, caplog):
-    paid = []
-
-    def pay():
-        paid.append(True)
-        shaky_server.stop(crash=True)
-
-    agent = nessi.Agent(Scripted(Scripted.call("pay"), "Done."), tools=[pay])
-    async with Postgres(shaky_server.new_database(), lease=600) as db:
-        try:
-            with pytest.raises(nessi.LoopError, match=r"Postgres database.*Connection refused") as caught:
-                await agent.run("Pay.", store=db.session("a"))
-        finally:
-            shaky_server.start()
-        await agent.run(store=db.session("a"))
-        assert await history(db.session("a")) == ["Pay.", "", "not_returned", "Done."]
-    assert paid == [True]
-    assert PASSWORD not in caplog.text + "".join(traceback.format_exception(caught.value))
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        (["SELEC 1"], 'syntax error at or near "SELEC"'),
+        (["SELECT * FROM absent"], '"absent" does not exist'),
+        (["INSERT INTO nessi_format VALUES (1)"], "duplicate key"),
+        (["SELECT $1", object()], "cannot adapt type 'object'"),
+        (["SELECT pg_cancel_backend(pg_backend_pid()), pg_sleep(5)"], "canceling statement"),
+        (["BEGIN"], "BEGIN and SET cannot be used"),
+        (["SET search_path = elsewhere"], "BEGIN and SET cannot be used"),
+    ],
+)
+async def test_a_wrong_statement_gives_its_own_error_and_harms_no_loop(server, place, way, statement, cause):
+    async with opened(way, place) as db:
+        with pytest.raises(nessi.StoreError, match=cause) as caught:
+            await db.query(*statement)
+        await chat(db.session("a"))
+        assert sql(place, "SELECT length FROM nessi_sessions") == [(3,)]
+    assert server.host not in str(caught.value)
 
 
-async def test_a_commit_whose_reply_is_lost_is_stored_once(server, place):
-    lost = []
-
-    async def relay(client_reader, client_writer):
-        server_reader, server_writer = await asyncio.open_connection(server.host, server.port)
-        is_doomed = False
-
-        async def pump(reader, writer):
-            nonlocal is_doomed
-            while data := await reader.read(65536):
-                if is_doomed and writer is client_writer:
-                    lost.append(data)
-                    break
-                is_doomed = is_doomed or (b"call_started" in data and not lost)
-                writer.write(data)
-            writer.close()
-
-        await asyncio.gather(pump(client_reader, server_writer), pump(server_reader, client_writer))
-
-    def pay():
-        return "receipt"
-
-    relays = []
-    start = lambda *client: relays.append(asyncio.create_task(relay(*client)))  # noqa: E731
-    async with await asyncio.start_server(start, server.host, 0) as proxy:
-        url = place.replace(f":{server.port}/", f":{proxy.sockets[0].getsockname()[1]}/")
-        async with Postgres(url) as db:
-            agent = nessi.Agent(Scripted(Scripted.call("pay"), "Done."), tools=[pay])
-            await agent.run("Pay.", store=db.session("a"))
-            assert await history(db.session("a")) == ["Pay.", "", "receipt", "Done."]
-        await asyncio.gather(*relays)
-    assert b"SELECT 1" in lost[0]
-    assert sql(place, "SELECT count(*) FROM nessi_records WHERE body LIKE '%call_started%'") == [(1,)]
+@pytest.mark.parametrize(
+    "form",
+    [
+        "postgresql:///app@eu?user=worker@project.iam&password=a@b&host={host}&port={port}",
+        "postgres://{host}:{port}/app@eu?user=worker@project.iam&password=a@b",
+        "postgresql://worker%40project.iam:a%40b@{host}:{port},{host}:{port}/app%40eu?application_name=me@here",
+        "host={host} port={port} dbname=app@eu user=worker@project.iam password='a@b'",
+    ],
+)
+async def test_whatever_libpq_takes_is_taken(server, form):
+    if not sql(server.url(), "SELECT FROM pg_database WHERE datname = 'app@eu'"):
+        sql(server.url(), """CREATE ROLE "worker@project.iam" LOGIN PASSWORD 'a@b'""")
+        sql(server.url(), 'CREATE DATABASE "app@eu" OWNER "worker@project.iam"')
+    async with Postgres(form.format(host=server.host, port=server.port)) as db:
+        assert await db.query("SELECT current_user::text") == [("worker@project.iam",)]
 
 
 @pytest.mark.parametrize(
@@ -160,12 +110,14 @@ async def test_a_commit_whose_reply_is_lost_is_stored_once(server, place):
         ("host=127.0.0.1 port={closed} password=sesame", "Connection refused"),
         ("postgresql://nessi:open@sesame@{address}/postgres", "%40 for @"),
         ("postgresql://nessi:sesame/sesame@{address}/postgres", "%2F for /"),
+        ("postgresql://127.0.0.1:{closed}/sesame@{address}/postgres", "%2F for /"),
         ("postgresql://nessi:sesame%zz@{address}/postgres", "%25 for %"),
         ("postgresql+psycopg://nessi:sesame@{address}/postgres", "Its form is postgresql://"),
         ("host=127.0.0.1 password=open sesame", "Its form is"),
     ],
 )
-async def test_errors_name_the_cause_and_never_the_password(server, url, cause):
+async def test_errors_name_the_cause_and_never_the_password(server, url, cause, monkeypatch):
+    monkeypatch.setattr("nessi.stores._psycopg._FIRST_CONTACT_SECONDS", 0.1)
     with socket.socket() as closed:
         closed.bind((server.host, 0))
         url = url.format(
@@ -205,8 +157,11 @@ async def test_once_the_tables_exist_a_role_needs_no_right_to_create(db, place):
 async def test_schemas_keep_conversations_apart_and_a_pool_meets_its_url(db, place):
     sql(place, "CREATE SCHEMA tenant")
     async with Postgres(place + "?options=-csearch_path%3Dtenant") as tenant, opened("pool", place) as pooled:
-        assert pooled.session("a").key == db.session("a").key != tenant.session("a").key
-        await chat(tenant.session("a"))
+        async with db.session("a").claim():
+            await chat(tenant.session("a"))
+            with pytest.raises(nessi.SessionBusy):
+                await chat(pooled.session("a"))
+        assert db.session("a").key != tenant.session("a").key
         assert await db.sessions() == []
 
 
@@ -227,5 +182,7 @@ def test_bad_arguments_are_refused(place):
         Postgres(None)
     with pytest.raises(ValueError, match="lease"):
         Postgres(place, lease=0)
+    with pytest.raises(ValueError, match="timeout"):
+        Postgres(place, timeout=None)
     with pytest.raises(ValueError, match="connections"):
         Postgres(place, connections=0)

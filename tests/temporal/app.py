@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 from pathlib import Path
 
 import nessi
@@ -23,6 +24,12 @@ async def work(ctx: nessi.ToolContext) -> str:
     """Take a while."""
     await hold("tool")
     return f"worked for {ctx.deps}"
+
+
+async def block() -> str:
+    """Block the event loop for good."""
+    await hold("block")
+    threading.Event().wait()
 
 
 class Model(WritingProvider):
@@ -49,4 +56,4 @@ def deps(session):
     return session
 
 
-agent = nessi.Agent(Model(), tools=[work, nessi.tool(name="pay", needs_approval=True)(work)])
+agent = nessi.Agent(Model(), tools=[work, block, nessi.tool(name="pay", needs_approval=True)(work)])

@@ -191,6 +191,16 @@ async def test_a_frozen_worker_that_wakes_changes_nothing(fleet, agent, scene, d
     assert follower.events[-1] == end
 
 
+async def test_a_worker_whose_event_loop_is_blocked_is_replaced(fleet, agent, scene, db, name):
+    scene.release("block")
+    await fleet.start("--lease", "1")
+    loop = await agent.start("block", session=name)
+    await until(lambda: scene.notes)
+    fleet.spawn()
+    assert (await asyncio.wait_for(loop.result(), 60)).reason == "stop"
+    assert (scene.notes, await results(db.session(name))) == (["block"], {"c1": "not_returned"})
+
+
 async def test_abort_outlives_the_worker_that_should_have_heard_it(fleet, agent, scene, db, name):
     first = await fleet.start()
     loop = await agent.start("work", session=name)

@@ -14,7 +14,7 @@ from temporalio.worker import Replayer
 
 import nessi
 from nessi.ai import ProviderError
-from nessi.stores import SQLite
+from nessi.stores import Postgres, SQLite
 from nessi.temporal import ConversationWorkflow, RemoteAgent, Worker
 from nessi.testing import Scripted
 from tests.support.loops import agent_of, assert_balanced, call, collect, results, story
@@ -310,7 +310,7 @@ async def test_a_loop_that_keeps_losing_its_worker_is_given_up(serve, name, clie
     assert (await (await agent.start(session=name))).text == "waited"
 
 
-async def test_a_restart_of_postgres_loses_nothing(serve, name, db, postgres_server, caplog):
+async def test_a_restart_of_postgres_loses_nothing(serve, name, db, postgres_server):
     gate = Gate()
     agent = await serve(agent_of(call("wait"), "Done", tools=[gate.wait]))
     follower = asyncio.create_task(collect(await agent.start("Hi", session=name)))
@@ -318,12 +318,30 @@ async def test_a_restart_of_postgres_loses_nothing(serve, name, db, postgres_ser
     await asyncio.to_thread(postgres_server.stop)
     try:
         gate.open.set()
-        while "tried again" not in caplog.text:
-            await asyncio.sleep(0.05)
+        await asyncio.sleep(0.5)
     finally:
         await asyncio.to_thread(postgres_server.start)
     assert (await follower)[-1].text == "Done"
-    assert await results(db.session(name)) == {"c1": "not_returned"}
+    assert await results(db.session(name)) == {"c1": "waited"}
+
+
+async def test_a_loop_goes_on_after_an_outage_that_outlasts_the_timeout(
+    name, client, url, postgres_server, caplog
+):
+    gate = Gate()
+    local = agent_of(call("wait"), "Done", tools=[gate.wait])
+    async with Postgres(url, timeout=0.2) as db, Worker(local, name=name, client=client, db=db, grace=0):
+        loop = await RemoteAgent(name, client=client, db=db).start("Hi", session=name)
+        await gate.reached.wait()
+        await asyncio.to_thread(postgres_server.stop)
+        try:
+            gate.open.set()
+            while "tried again" not in caplog.text:
+                await asyncio.sleep(0.05)
+        finally:
+            await asyncio.to_thread(postgres_server.start)
+        assert (await loop).text == "Done"
+        assert await results(db.session(name)) == {"c1": "not_returned"}
 
 
 async def test_after_the_sweep_only_the_store_remains_and_answers(serve, name, client, db):
@@ -484,6 +502,18 @@ async def test_delete_takes_all_that_is_on_its_way(serve, name, db):
         await ended
 
 
+async def test_delete_takes_a_first_input_that_is_still_queued(serve, name, client, db):
+    local = agent_of("Hello")
+    async with Worker(local, name=name, client=client, db=db):
+        pass
+    await RemoteAgent(name, client=client, db=db).start("Secret", session=name)
+    await db.delete(name)
+    assert await db.query("SELECT input FROM nessi_temporal_tickets") == []
+    await serve(local)
+    await history_of(client, name)
+    assert (await db.sessions(), local.provider.requests) == ([], [])
+
+
 async def test_a_deleted_conversation_is_not_begun_again_by_its_cut_loop(serve, name, client, db):
     gate = Gate()
     local = agent_of(call("wait"), call("wait"), "Done", tools=[gate.wait])
@@ -513,7 +543,8 @@ async def test_a_loop_that_was_given_up_before_it_began_resumes_with_its_input(s
     assert (await (await agent.start(session=name, loop_id=loop.loop_id))).text == "Re: Two"
 
 
-async def test_a_follower_outlasts_an_outage(serve, name, postgres_server, monkeypatch, caplog):
+async def test_a_follower_outlasts_an_outage(serve, name, db, postgres_server, monkeypatch, caplog):
+    monkeypatch.setattr(db, "_timeout", 0.2)
     monkeypatch.setattr("nessi.temporal._client._RECHECK", 0.5)
     loop = await (await serve(agent_of(call("pay"), "Done", tools=[pay]))).start("Hi", session=name)
     await loop

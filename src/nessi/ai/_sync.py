@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Generator
 from concurrent.futures import Future
@@ -13,15 +14,22 @@ T = TypeVar("T")
 
 class _LoopThread:
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self.thread = threading.Thread(target=self._run, name="nessi-loop", daemon=True)
+        made = Future[asyncio.AbstractEventLoop]()  # in its thread, since gevent's selector serves only one
+        self.thread = threading.Thread(target=self._run, args=[made], name="nessi-loop", daemon=True)
         self.thread.start()
+        self.loop = made.result()
         atexit.register(self._stop)
 
-    def _run(self) -> None:
+    def _run(self, made: Future[asyncio.AbstractEventLoop]) -> None:
+        try:
+            loop = asyncio.new_event_loop()
+        except Exception as error:
+            made.set_exception(error)
+            return
+        made.set_result(loop)
         # The runner's exit cancels what is left and closes the connections.
-        with asyncio.Runner(loop_factory=lambda: self.loop):
-            self.loop.run_forever()
+        with asyncio.Runner(loop_factory=lambda: loop):
+            loop.run_forever()
 
     def _stop(self) -> None:
         if self.thread.is_alive():
@@ -33,8 +41,25 @@ _threads: dict[int, _LoopThread] = {}  # by process id, because a thread does no
 _starting = threading.Lock()
 
 
+def green_threads_problem(subject: str) -> str | None:
+    """Greenlets share one thread, so all would see our event loop as theirs, and none runs while another blocks."""
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    if gevent and (gevent.is_module_patched("threading") or gevent.is_module_patched("queue")):
+        library, patch = "gevent", "patch_all(thread=False, queue=False)"
+    elif eventlet and eventlet.is_monkey_patched("thread"):
+        library, patch = "eventlet", "monkey_patch(thread=False)"
+    else:
+        return None
+    return (
+        f"{subject} needs real threads, and {library} has patched them. Use threaded workers, such as "
+        f"gunicorn's `--worker-class gthread` or Celery's `--pool threads`, or call `{patch}`."
+    )
+
+
 def background_loop() -> asyncio.AbstractEventLoop:
     """The event loop for a caller that is about to block on it."""
+    if problem := green_threads_problem("nessi's sync API"):
+        raise RuntimeError(problem)
     with _starting:
         running = _threads.get(os.getpid()) or _threads.setdefault(os.getpid(), _LoopThread())
     if running.thread is threading.current_thread():

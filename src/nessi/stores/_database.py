@@ -79,7 +79,7 @@ class Database(ABC):
     async def _delete(self, name: str, holder: str | None) -> None: ...
 
     @abstractmethod
-    def _claim(self, name: str) -> AbstractAsyncContextManager[str | None]:
+    def _claim(self, name: str, max_stall: float | None) -> AbstractAsyncContextManager[str | None]:
         """Gives the holder's token, where a claim can be taken from a process that is still alive."""
 
     @abstractmethod
@@ -87,12 +87,12 @@ class Database(ABC):
 
 
 class _Session(Store):
-    def __init__(self, database: Database, id: str) -> None:
+    def __init__(self, database: Database, id: str, max_stall: float | None = None) -> None:
         self.id, self.name = id, _name_of(id)
         if not id:
             raise ValueError("A session id cannot be empty.")
         self.holder: str | None = None
-        self._database = database
+        self._database, self._max_stall = database, max_stall
 
     def __repr__(self) -> str:
         return f"{self._database!r}.session({self.id!r})"
@@ -115,7 +115,7 @@ class _Session(Store):
 
     @asynccontextmanager
     async def claim(self) -> AsyncIterator[None]:
-        async with self._database._claim(self.name) as self.holder:
+        async with self._database._claim(self.name, self._max_stall) as self.holder:
             try:
                 yield
             finally:

@@ -14,11 +14,12 @@ from .._errors import SessionBusy, StoreError
 from ..records import FORMAT_VERSION
 from . import _locks
 from ._database import Database, check_format
-from ._workers import Workers, no_answer
+from ._outages import TIMEOUT, TryAgain, checked_seconds, outlast
+from ._workers import Workers
 
 T = TypeVar("T")
 
-_BUSY_SECONDS = 20
+_BUSY_SECONDS = 1  # of one attempt; reads get their turn between two
 _WAL_BYTES = 4 * 2**20
 # On macOS only fullfsync reaches the disk. Without secure_delete, deleted text stays in the file.
 _SETTINGS = f"""
@@ -48,13 +49,19 @@ ORDER BY updated_at DESC, id LIMIT ?
 
 
 class SQLite(Database):
-    """The file is made on first use, unless `read_only`. It must be on a local disk."""
+    """The file is made on first use, unless `read_only`. It must be on a local disk.
 
-    def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
+    An operation waits up to `timeout` seconds while another connection has the file locked.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, read_only: bool = False, timeout: float = TIMEOUT
+    ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("SQLite needs the path of a file. Without one, use nessi.MemoryStore().")
         self._path = os.path.join(os.getcwd(), os.path.expanduser(path))
         self._read_only = read_only
+        self._timeout = checked_seconds("timeout", timeout)
         self._is_checked = False
         self._workers = Workers(partial(_Connection, self._path, read_only), 1, _Connection.transaction)
         weakref.finalize(self, self._workers.stop).atexit = False
@@ -103,7 +110,7 @@ class SQLite(Database):
         await self._run(_Connection.empty_wal)
 
     @asynccontextmanager
-    async def _claim(self, name: str) -> AsyncIterator[None]:
+    async def _claim(self, name: str, max_stall: float | None) -> AsyncIterator[None]:
         if self._read_only:
             raise StoreError(f"The SQLite file {self._path} was opened with read_only=True.")
         if not self._is_checked:  # so that no lock file is made beside a wrong path
@@ -125,12 +132,15 @@ class SQLite(Database):
             raise self._failure(error) from error
 
     async def _run(self, work: Callable[["_Connection"], T], *, writes: bool = False) -> T:
-        try:
-            return await self._workers.run(work, writes=writes)
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
-        except TimeoutError:
-            raise no_answer(f"The SQLite file {self._path}") from None
+        async def attempt(limit: float) -> T:
+            try:
+                return await self._workers.run(work, limit, writes=writes)
+            except sqlite3.Error as error:
+                if _code(error) == sqlite3.SQLITE_BUSY:
+                    raise TryAgain("another connection has kept it locked") from error
+                raise self._failure(error) from error
+
+        return await outlast(attempt, self._timeout, f"The SQLite file {self._path}")
 
     def _failure(self, error: Exception) -> StoreError:
         cause = str(error)
@@ -140,14 +150,14 @@ class SQLite(Database):
             cause = "its folder does not exist"
         elif self._read_only and not os.path.exists(self._path):
             cause = "it does not exist"
-        elif _code(error) == sqlite3.SQLITE_BUSY:
-            cause = f"another connection has kept it locked for {_BUSY_SECONDS} seconds"
         elif _code(error) == sqlite3.SQLITE_IOERR:
             cause += " (is the disk full, or a limit on file size reached?)"
         return StoreError(f"Cannot use the SQLite file {self._path}: {cause}")
 
 
 class _Connection(sqlite3.Connection):
+    closed = False  # only its thread closes it, and then forgets it
+
     def __init__(self, path: str, read_only: bool) -> None:
         self._path = os.path.realpath(path)
         # Not mode=ro, which leaves the -wal and -shm files behind.
@@ -174,21 +184,9 @@ class _Connection(sqlite3.Connection):
         if read_only:
             self.execute("PRAGMA query_only = ON")
             return
-        self._switch_to_wal()
+        self.execute("PRAGMA journal_mode = WAL").fetchall()
         if not tables:
             self.executescript(_TABLES)
-
-    def _switch_to_wal(self) -> None:
-        """When two connections switch at once, one is refused without the usual wait."""
-        deadline = time.monotonic() + _BUSY_SECONDS
-        while True:
-            try:
-                self.execute("PRAGMA journal_mode = WAL").fetchall()
-                return
-            except sqlite3.OperationalError as error:
-                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.005)
 
     def transaction(self, wal_bytes: int = _WAL_BYTES) -> sqlite3.Connection:
         """Begin one. Leaving the connection's `with` commits it or rolls it back."""
@@ -204,13 +202,16 @@ class _Connection(sqlite3.Connection):
         """It still holds the pages of deleted text. A reader of an older state or a full disk puts this off."""
         if not self.has_deleted:  # deletes that wait at the same time share this
             return
-        self.has_deleted = False
         self.execute("PRAGMA journal_size_limit = 0")
         try:
-            with suppress(sqlite3.OperationalError), self.transaction(wal_bytes=0):
+            with self.transaction(wal_bytes=0):
                 self.execute("PRAGMA user_version = 0")  # the first write after a checkpoint cuts the file
+        except sqlite3.OperationalError as error:
+            if _code(error) == sqlite3.SQLITE_BUSY:
+                raise
         finally:
             self.executescript(_SETTINGS)
+        self.has_deleted = False
 
     def _checkpoint(self) -> None:
         """Move the WAL into the file while this connection keeps all writers out.

@@ -1,5 +1,6 @@
 """A pool of blocking connections, each with a thread of its own. It belongs to no event loop.
 
+It grows with the work as far as the server lets it, and soon gives back what it no longer needs.
 No connection is open while the process forks. SQLite's locks would be wrong in the child, which
 can lose commits, and a Postgres socket would have two readers.
 """
@@ -8,6 +9,7 @@ import asyncio
 import atexit
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,22 +18,24 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from .._errors import StoreError
+from ..ai._sync import green_threads_problem
+from ._outages import TIMEOUT, TryAgain
 
-ANSWER_SECONDS = 60
-_IDLE_SECONDS = 60
+_IDLE_SECONDS = 60  # for the last connection
+_SURPLUS_SECONDS = 5  # for the others, which another process may be waiting for
+_REFUSED_SECONDS = 1
 _EXIT_SECONDS = 2
 
 
 class _Closable(Protocol):
+    @property
+    def closed(self) -> bool: ...
+
     def close(self) -> None: ...
 
 
 C = TypeVar("C", bound=_Closable)
 T = TypeVar("T")
-
-
-class TryAgain(Exception):
-    """Its cause may not happen on a new connection."""
 
 
 class _Job(NamedTuple):
@@ -58,17 +62,20 @@ class Workers(Generic[C]):
         self._jobs = SimpleQueue[_Job | None]()
         self._threads: list[_Thread] = []
         self._callers = 0
+        self._all_busy_at = self._grows_from = 0.0
 
-    async def run(self, work: Callable[[C], T], *, writes: bool = False) -> T:
+    async def run(self, work: Callable[[C], T], seconds: float, *, writes: bool = False) -> T:
         """The work is done even if its caller is cancelled, or gets a `TimeoutError`."""
         loop = asyncio.get_running_loop()
         future: asyncio.Future[T] = loop.create_future()
         with self._lock:
-            if len(self._threads) <= min(self._callers, self._size - 1):
-                self._threads.append(_Thread(self))
+            if self._callers + 1 >= (count := len(self._threads)):
+                self._all_busy_at = now = time.monotonic()
+                if count <= min(self._callers, self._size - 1) and (not count or now >= self._grows_from):
+                    self._threads.append(_Thread(self))
             self._callers += 1
             self._jobs.put(_Job(work, writes, future))
-        timer = loop.call_later(ANSWER_SECONDS, _time_out, future)
+        timer = loop.call_later(seconds, _time_out, future)
         try:
             return await future
         finally:
@@ -86,27 +93,44 @@ class Workers(Generic[C]):
 
     async def aclose(self) -> None:
         if ending := [asyncio.wrap_future(ended) for ended in self.stop()]:
-            await asyncio.wait(ending, timeout=ANSWER_SECONDS)
+            await asyncio.wait(ending, timeout=TIMEOUT)
 
     def _may_retire(self, thread: "_Thread") -> bool:
+        unneeded = time.monotonic() - self._all_busy_at
+        if unneeded < _SURPLUS_SECONDS:
+            return False
         with self._lock:
-            if retires := thread in self._threads and self._jobs.empty():
+            is_spare = len(self._threads) > 1 or unneeded >= _IDLE_SECONDS
+            if retires := is_spare and thread in self._threads and self._jobs.empty():
                 self._threads.remove(thread)
+            return retires
+
+    def _hand_over(self, thread: "_Thread", jobs: list[_Job]) -> bool:
+        """A thread that gets no connection leaves its work to those that have one, and retires."""
+        with self._lock:
+            if retires := thread in self._threads and any(each.connection for each in self._threads):
+                self._threads.remove(thread)
+                self._grows_from = time.monotonic() + _REFUSED_SECONDS
+                for job in jobs:
+                    self._jobs.put(job)
             return retires
 
 
 class _Thread:
     def __init__(self, pool: Workers[Any]) -> None:
+        if problem := green_threads_problem("A database"):
+            raise StoreError(problem)
         self.jobs = pool._jobs
         self.using = threading.Lock()
         self.ended = Future[None]()
         self.ended.set_running_or_notify_cancel()
         self._pool = pool
-        self._connection: _Closable | None = None
+        self._has_retired = False
+        self.connection: _Closable | None = None
         threading.Thread(target=self._serve, name="nessi-store", daemon=True).start()
 
     def disconnect(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self.connection = self.connection, None
         if connection is not None:
             connection.close()
 
@@ -124,7 +148,7 @@ class _Thread:
 
     def _serve_waiting(self) -> bool:
         try:
-            waiting = [self.jobs.get(timeout=_IDLE_SECONDS)]
+            waiting = [self.jobs.get(timeout=_SURPLUS_SECONDS)]
         except Empty:
             return not self._pool._may_retire(self)
         while self._pool._transaction and not self.jobs.empty():
@@ -135,20 +159,24 @@ class _Thread:
         for job in waiting:
             if job and not job.writes:
                 self._do([job])
-        return waiting[-1] is not None
+        return not (waiting[-1] is None or self._has_retired or self._pool._may_retire(self))
 
     def _do(self, jobs: list[_Job]) -> None:
         results: list[object] = [None] * len(jobs)
         failure, transaction = None, jobs[0].writes and self._pool._transaction
         with self.using:
             try:
-                if self._connection is None:
-                    self._connection = self._pool._connect()
-                with transaction(self._connection) if transaction else nullcontext():
-                    results = [job.work(self._connection) for job in jobs]
+                if self.connection is None:
+                    self.connection = self._pool._connect()
+                with transaction(self.connection) if transaction else nullcontext():
+                    results = [job.work(self.connection) for job in jobs]
             except Exception as error:
                 failure = error
-                if isinstance(error, TryAgain):
+                if self.connection is None:
+                    if self._pool._hand_over(self, jobs):
+                        self._has_retired = True
+                        return
+                elif isinstance(error, TryAgain) or self.connection.closed:
                     self.disconnect()
         for job, result in zip(jobs, results, strict=True):
             with suppress(RuntimeError):  # the caller's event loop has closed
@@ -168,17 +196,13 @@ def _time_out(future: asyncio.Future[Any]) -> None:
     _settle(future, None, TimeoutError())
 
 
-def no_answer(subject: str) -> StoreError:
-    return StoreError(f"{subject} has not answered within {ANSWER_SECONDS} seconds.")
-
-
 _pools: weakref.WeakSet[Workers[Any]] = weakref.WeakSet()
 _running: set[_Thread] = set()
 _not_forking = threading.Lock()
 _paused: list[_Thread] = []
 
 
-def _pause(patience: float = ANSWER_SECONDS) -> None:
+def _pause(patience: float = TIMEOUT) -> None:
     _not_forking.acquire()
     for thread in _running.copy():
         if thread.using.acquire(timeout=patience):

@@ -43,7 +43,7 @@ class Poller:
     async def _serve(self, waiters: dict[asyncio.Future[Rows], tuple[object, ...]]) -> None:
         columns = [list(column) for column in zip(*waiters.values(), strict=True)]
         found: dict[int, Rows] = {}
-        for row in await self._db.query(self._query, *columns):
+        for row in await self._db.query(self._query, *columns, idempotent=True):
             found.setdefault(row[0], []).append(row[1:])
         for ordinal, rows in enumerate(waiters, 1):
             if ordinal in found and not rows.done():

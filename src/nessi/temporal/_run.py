@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from msgspec.structs import replace
 from temporalio import activity
 
-from .. import Aggregate, Issue, IssueEvent, Loop, LoopEnd, Steer, UserMessage
+from .. import Aggregate, Issue, IssueEvent, Loop, LoopEnd, Steer, Store, UserMessage
 from ._poller import logger
 from ._stored import logged, state_after, stored_end, undelivered
 from ._transit import FINAL, Key, Ticket, Transit
@@ -20,9 +20,11 @@ class TryAgain(Exception):
 
 
 class Run:
-    def __init__(self, transit: Transit, key: Key, ticket: Ticket, input: UserMessage | None) -> None:
+    def __init__(
+        self, transit: Transit, key: Key, store: Store, ticket: Ticket, input: UserMessage | None
+    ) -> None:
         self.key = key
-        self.store = transit.db.session(key.session)
+        self.store = store
         self.ticket = ticket
         self.input = input
         self._transit = transit

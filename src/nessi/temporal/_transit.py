@@ -9,6 +9,7 @@ A change can land and yet report a conflict, where its reply was lost, so each m
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -134,6 +135,7 @@ class Batch(NamedTuple):
 class Transit:
     def __init__(self, db: Postgres) -> None:
         self.db = db
+        self._query = partial(db.query, idempotent=True)
         self._tickets = Poller(db, _NEW_TICKETS, 2 * TICK)
         self._batches = Poller(db, _NEW_BATCHES, TICK)
         self._outbox: dict[tuple[Key, int], list[Event]] = {}
@@ -142,9 +144,9 @@ class Transit:
         self._position = 0
 
     async def register(self, agent: str, heartbeat_timeout: float) -> None:
-        if not await self.db.query(_HAS_TABLES):  # the role may have no right to create tables
-            await self.db.query(_TABLES)
-        await self.db.query(
+        if not await self._query(_HAS_TABLES):  # the role may have no right to create tables
+            await self._query(_TABLES)
+        await self._query(
             "INSERT INTO nessi_temporal_agents VALUES ($1, $2) "
             "ON CONFLICT (name) DO UPDATE SET heartbeat_timeout = excluded.heartbeat_timeout",
             agent,
@@ -153,12 +155,12 @@ class Transit:
 
     async def agents(self) -> dict[str, float]:
         """The heartbeat timeout of each agent that a worker has ever registered."""
-        if not await self.db.query(_HAS_TABLES):
+        if not await self._query(_HAS_TABLES):
             return {}
-        return dict(await self.db.query("SELECT name, heartbeat_timeout FROM nessi_temporal_agents"))
+        return dict(await self._query("SELECT name, heartbeat_timeout FROM nessi_temporal_agents"))
 
     async def read(self, key: Key, *, unexpired: bool = False) -> Ticket | None:
-        rows = await self.db.query(
+        rows = await self._query(
             "SELECT ticket FROM nessi_temporal_tickets WHERE session = $1 AND loop_id = $2 "
             "AND NOT ($3 AND coalesce(expires_at < now(), false))",
             *key,
@@ -168,7 +170,7 @@ class Transit:
 
     async def read_work(self, key: Key) -> tuple[Ticket, UserMessage | None] | None:
         """An open ticket with its input."""
-        rows = await self.db.query(
+        rows = await self._query(
             "SELECT ticket, coalesce(input, 'null') FROM nessi_temporal_tickets "
             "WHERE session = $1 AND loop_id = $2 AND state = 'open'",
             *key,
@@ -177,7 +179,7 @@ class Transit:
 
     async def keys(self, session: str, state: State) -> list[Key]:
         """Oldest first."""
-        rows = await self.db.query(
+        rows = await self._query(
             "SELECT session, loop_id FROM nessi_temporal_tickets WHERE session = $1 AND state = $2 ORDER BY created_at",
             session,
             state,
@@ -200,9 +202,9 @@ class Transit:
         self._position += 1
         values = (*key, ticket.version, ticket.state, to_json(ticket), input)
         if ticket.version == 1:
-            return bool(await self.db.query(_CREATE, *values, key.session.encode("unicode_escape").decode()))
+            return bool(await self._query(_CREATE, *values, key.session.encode("unicode_escape").decode()))
         last_batch = (ticket.run, self._position, to_json([end]) if end else None)
-        return bool(await self.db.query(_CHANGE, *values, keep_input, *last_batch))
+        return bool(await self._query(_CHANGE, *values, keep_input, *last_batch))
 
     async def changed(self, key: Key, version: int) -> Ticket:
         """Wait for a later version."""
@@ -227,8 +229,8 @@ class Transit:
                 self._unsent.append((*key, run, self._position, to_json(events)))
             self._outbox.clear()
             if self._unsent:
-                await self.db.query(_PUBLISH, *map(list, zip(*self._unsent, strict=True)))
+                await self._query(_PUBLISH, *map(list, zip(*self._unsent, strict=True)))
                 self._unsent.clear()
 
     async def sweep(self) -> None:
-        await self.db.query(_SWEEP)
+        await self._query(_SWEEP)

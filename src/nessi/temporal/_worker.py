@@ -91,12 +91,14 @@ class Worker:
     @activity.defn(name=ACTIVITY)
     async def _run_loop(self, job: Job) -> None:
         key = Key(job.session, job.loop_id)
+        # When Temporal counts this worker as lost, its claim must end too.
+        store = self._transit.db.session(job.session, max_stall=job.heartbeat_timeout)
         try:
             async with _every(job.heartbeat_timeout / 6, activity.heartbeat):
                 while work := await self._transit.read_work(key):
                     if activity.is_worker_shutdown():
                         raise TryAgain("The worker is shutting down.")
-                    await Run(self._transit, key, *work).play(self._make_loop)
+                    await Run(self._transit, key, store, *work).play(self._make_loop)
         except (TryAgain, SessionBusy) as error:
             raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
         except Exception as error:
