@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 
+import nessi
 from nessi.ai import (
     AssistantMessage,
     ProviderError,
@@ -165,16 +166,6 @@ async def test_cached_tokens_are_added_to_the_input_and_running_totals_are_not_s
     assert answer.usage == Usage(117, 9, cache_read=100, cache_write=7, reasoning=4)
 
 
-@both_forms
-async def test_the_vendors_tools_are_passed_over_and_the_thinking_around_them_stays_home(respond):
-    search = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "x"}}
-    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": [{"title": "x"}]}
-    answer, _ = await ask(respond(CLAUDE_TURN[0], search, found, CLAUDE_TURN[2], TEXT, TEXT))
-    assert [block.type for block in answer.message.content] == ["thinking", "thinking", "text"]
-    _, request = await ask(OK, messages=[HI, answer.message, HI])
-    assert request.json["messages"][1]["content"] == [{"type": "text", "text": "Hello.Hello."}]
-
-
 @pytest.mark.parametrize(
     ("respond", "input"), [(claude_stream, '{"city": "K'), (claude_stream, {}), (claude_whole, {"days": 1})]
 )
@@ -201,7 +192,6 @@ async def test_a_call_without_deltas_has_the_input_that_it_started_with(start, a
     ("stop", "finish"),
     [
         ("stop_sequence", "stop"),
-        ("pause_turn", "stop"),
         ("model_context_window_exceeded", "max_tokens"),
         ("refusal", "error"),
         ("schema_enforcement_failed", "error"),
@@ -224,3 +214,64 @@ async def test_an_error_or_an_early_end_in_the_stream_is_a_retryable_failure():
 async def test_a_lone_surrogate_in_a_whole_call_is_replaced():
     answer, _ = await ask(claude_whole(CLAUDE_TURN[4] | {"input": json.loads('{"city": "\\ud83d"}')}))
     assert answer.message.tool_calls[0].args == {"city": "\ufffd"}
+
+
+SEARCH = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "x"}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": [{"title": "x"}]}
+SEARCHING = {"type": "text", "text": "Let me search."}
+
+
+@both_forms
+async def test_the_vendors_own_blocks_go_back_to_their_model_only(respond):
+    turn = [CLAUDE_TURN[0], SEARCH, FOUND, CLAUDE_TURN[2], TEXT]
+    answer, _ = await ask(respond(*turn))
+    assert (answer.text, answer.message.tool_calls) == ("Hello.", [])
+    _, request = await ask(OK, messages=[HI, answer.message, HI])
+    assert request.json["messages"][1]["content"] == turn
+    _, request = await exchange(anthropic, "claude-opus-4-8", OK, messages=[HI, answer.message, HI])
+    assert request.json["messages"][1]["content"] == [TEXT]
+
+
+@both_forms
+@pytest.mark.parametrize("paused", [[SEARCHING, SEARCH], [SEARCH], [SEARCHING]])
+async def test_a_paused_turn_goes_on_from_where_it_stopped(respond, paused):
+    rest = [FOUND, TEXT] if SEARCH in paused else [TEXT]
+    async with Server(respond(*paused, stop="pause_turn"), respond(*rest), OK) as server:
+        agent, store = nessi.Agent(anthropic("m", base_url=server.url, api_key="k")), nessi.MemoryStore()
+        assert (await agent.run("Hi", store=store)).text == "Hello."
+        await agent.run("Thanks.", store=store)
+    _, second, third = (request.json["messages"] for request in server.requests)
+    assert second[1:] == [{"role": "assistant", "content": paused}]
+    assert [message["content"] for message in third[1:-1]] == [paused + rest]
+
+
+async def test_a_streamed_compaction_goes_back_whole():
+    summary = {"type": "compaction", "content": "So far.", "encrypted_content": "opaque"}
+    events = list(claude_events({"type": "compaction", "content": None}, stop="compaction"))
+    events.insert(
+        2, {"type": "content_block_delta", "index": 0, "delta": summary | {"type": "compaction_delta"}}
+    )
+    async with Server(stream(events), OK) as server:
+        assert (
+            await nessi.Agent(anthropic("m", base_url=server.url, api_key="k")).run("Hi")
+        ).text == "Hello."
+    assert server.requests[1].json["messages"][1:] == [{"role": "assistant", "content": [summary]}]
+
+
+@pytest.mark.parametrize(
+    ("paused", "kept"), [([CLAUDE_TURN[0], SEARCHING, SEARCH], [[SEARCHING]]), ([SEARCH], [])]
+)
+async def test_a_paused_turn_that_the_user_interrupts_leaves_no_open_use_of_a_tool(paused, kept):
+    answer, _ = await ask(claude_stream(*paused, stop="pause_turn"))
+    _, request = await ask(OK, messages=[HI, answer.message, HI])
+    assert [each["content"] for each in request.json["messages"] if each["role"] == "assistant"] == kept
+
+
+async def test_another_model_is_asked_to_continue_a_paused_turn():
+    answer, _ = await ask(claude_stream(SEARCHING, SEARCH, stop="pause_turn"))
+    _, request = await exchange(anthropic, "claude-opus-4-8", OK, messages=[HI, answer.message])
+    assert [each["content"][0]["text"] for each in request.json["messages"]] == [
+        "Hi",
+        "Let me search.",
+        "Continue.",
+    ]

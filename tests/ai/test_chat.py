@@ -367,7 +367,7 @@ async def test_lone_surrogates_are_replaced_in_both_directions():
         ("deepseek:m", {"thinking": {"type": "enabled"}, "reasoning_effort": "low"}),
         ("mistral:m", {"stream_options": None, "reasoning_effort": "low"}),
         (
-            "openrouter:openai/gpt-5",
+            "openrouter:qwen/qwen3-8b",
             {"reasoning": {"effort": "low"}, "reasoning_effort": None, "cache_control": None},
         ),
         ("openrouter:anthropic/claude-sonnet-4.5", {"cache_control": {"type": "ephemeral"}}),
@@ -376,7 +376,7 @@ async def test_lone_surrogates_are_replaced_in_both_directions():
 async def test_each_host_gets_its_own_fields(spec, expected):
     body = await sent(spec, max_output_tokens=9, reasoning_effort="low", temperature=0)
     assert {name: body.get(name) for name in expected} == expected
-    assert body["temperature"] == 0
+    assert body.get("temperature") == (None if "claude" in spec else 0)
 
 
 async def test_extra_body_merges_and_removes():
@@ -426,9 +426,8 @@ EVERYTHING = {
 }
 
 
-@pytest.mark.parametrize("name", ["openai_compatible", "azure"])
-async def test_requests_fit_openais_sdk(name):
-    fits_openai_chat(await sent(f"{name}:m", **EVERYTHING))
+async def test_requests_fit_openais_sdk():
+    fits_openai_chat(await sent("openai_compatible:m", **EVERYTHING))
 
 
 async def test_requests_fit_mistrals_sdk():

@@ -84,6 +84,14 @@ async def test_a_file_that_the_model_cannot_read_does_not_end_the_conversation()
     assert (await agent.run("Never mind. Say hi.", store=store)).reason == "stop"
 
 
+async def test_ollama_sends_a_text_only_model_no_image_and_no_effort():
+    agent = nessi.Agent(connect("ollama", "native"), max_output_tokens=2, reasoning_effort="low")
+    store = nessi.MemoryStore()
+    with pytest.raises(nessi.LoopError, match="cannot send a file of type image/png"):
+        await agent.run(["What is this?", PNG], store=store)
+    assert (await agent.run("Never mind. Say hi.", store=store)).reason == "stop"
+
+
 async def test_a_wrong_model_is_named():
     with pytest.raises(ai.ProviderError, match=r"'no-such-model' not found") as caught:
         await connect("ollama", "native", "no-such-model").complete("Hi")

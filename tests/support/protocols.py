@@ -27,7 +27,7 @@ async def body_sent(provider, server, messages, **options):
     """The bytes of a request, whatever the server makes of it."""
     before = len(server.requests)
     events = [event async for event in provider.stream(messages, **options)]
-    assert len(server.requests) == before + 1, events
+    assert sum(not each.path.endswith("/api/show") for each in server.requests[before:]) == 1, events
     return server.requests[-1].body
 
 

@@ -27,8 +27,17 @@ def encode(value: object) -> bytes:
         return scrub(text).encode()
 
 
-def decode(data: bytes | str, decoder: "msgspec.json.Decoder[T]" = _untyped, *, exact: bool = False) -> T:
-    """Parse JSON, or raise `msgspec.DecodeError`, which is a `ValueError`. NaN is null, unless `exact`."""
+def decode(
+    data: bytes | str,
+    decoder: "msgspec.json.Decoder[T]" = _untyped,
+    halves: dict[str, str] | None = None,
+    *,
+    exact: bool = False,
+) -> T:
+    """Parse JSON, or raise `msgspec.DecodeError`, which is a `ValueError`. NaN is null, unless `exact`.
+
+    Strings with lone surrogates are added to `halves`, each under the form that it has in the result.
+    """
     try:
         return decoder.decode(data)
     except msgspec.ValidationError:
@@ -39,11 +48,22 @@ def decode(data: bytes | str, decoder: "msgspec.json.Decoder[T]" = _untyped, *, 
         lenient = json.loads(data if isinstance(data, str) else data.decode("utf-8", "replace"))
         if exact:
             json.dumps(lenient, allow_nan=False)
+        if halves is not None:
+            halves.clear()
+            _note_halves(lenient, halves)
         return decoder.decode(encode(lenient))
     except RecursionError:
         raise msgspec.DecodeError("JSON is nested too deeply") from None
     except ValueError as error:
         raise msgspec.DecodeError(str(error)) from None
+
+
+def _note_halves(value: object, halves: dict[str, str]) -> None:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _note_halves(each, halves)
+    elif isinstance(value, str) and (scrubbed := scrub(value)) != value:
+        halves[scrubbed] = value if halves.get(scrubbed, value) == value else scrubbed  # never a guess
 
 
 def copy_json(value: T) -> T:

@@ -33,6 +33,12 @@ class Usage(Data, frozen=True):
     reasoning: int = 0
     credits_used: float | None = None
     estimated: bool = False
+    cache_write_1h: int = field(default=0, name="cacheWrite1h")
+    """The part of `cache_write` that is kept for an hour."""
+    service_tier: str | None = None
+    """Such as "flex", "priority" or "fast". None for the standard one."""
+    context: int = 0
+    """The size of the last prompt, where `input` adds up several passes within one request."""
 
     def __post_init__(self) -> None:
         if not self.total:
@@ -49,7 +55,15 @@ class Usage(Data, frozen=True):
             self.reasoning + other.reasoning,
             None if unpriced else (self.credits_used or 0) + (other.credits_used or 0),
             self.estimated or other.estimated,
+            self.cache_write_1h + other.cache_write_1h,
+            self.service_tier if self.service_tier == other.service_tier else None,
         )
+
+
+def service_tier(name: object) -> str | None:
+    """A vendor's word for a tier as `Usage` holds it."""
+    tier = name.lower().removeprefix("on_demand").lstrip("_") if isinstance(name, str) else ""
+    return None if tier in ("", "auto", "default", "standard") or "unspecified" in tier else tier
 
 
 class _Block(Data, frozen=True, kw_only=True):
@@ -164,7 +178,12 @@ class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
 
     @property
     def text(self) -> str:
-        return "".join([block.text for block in self.content if isinstance(block, Text)])
+        """The answer. Commentary, a model's remarks on its way, counts only where there is nothing else."""
+        texts = [block for block in self.content if isinstance(block, Text)]
+        answer = [
+            block.text for block in texts if not (block.extra and block.extra.get("phase") == "commentary")
+        ]
+        return "".join(answer or [block.text for block in texts])
 
     @property
     def tool_calls(self) -> list[ToolCall]:

@@ -26,9 +26,17 @@ class _ListPrices(Rates, frozen=True, kw_only=True):
             input_tokens=max(usage.input, usage.cache_read + usage.cache_write),
             cache_read_tokens=usage.cache_read,
             cache_write_tokens=usage.cache_write,
+            cache_write_1h_tokens=min(usage.cache_write_1h, usage.cache_write),
             output_tokens=usage.output,
         )
-        return float(genai_prices.calc_price(tokens, self.model, provider_id=self.vendor).total_price)
+        # The library files a tier under the name of each vendor's own parameter.
+        tier = usage.service_tier
+        context = dict.fromkeys(("service_tier", "speed", "processing"), tier) if tier else None
+        price = genai_prices.calc_price(tokens, self.model, provider_id=self.vendor, price_context=context)
+        return float(price.total_price)
+
+    def _of_model(self, model: str) -> Rates:
+        return _ListPrices(vendor=self.vendor, model=model) if _find(self.vendor, model) else self
 
 
 def dollar_rates(spec: str) -> Rates:

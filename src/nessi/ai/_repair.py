@@ -1,12 +1,14 @@
 """History repair: whatever was stored, a request is made of rounds that every vendor accepts.
 
 A round is an assistant message and what answers it. After repair:
-- the first round has no assistant message, and each round ends with results or a user message;
+- the first round has no assistant message, and each round ends with results or a user message,
+  but for a turn that this model has paused: that ends the history, and is one message with its continuation;
 - each call has one result, in the order of the calls, and no result lacks its call;
 - call ids are unique, and ids and names fit the vendor's pattern;
-- no message is empty, nor is any text but a signed one, and neighbouring user messages are one;
+- no message is empty, nor is any text but one with a vendor's data, and neighbouring user messages are one;
 - a file that the vendor would refuse is a note that says so, or in new input an error;
 - a vendor's own data (thinking, signatures) is there only for the model that it came from;
+- thinking that came between tags is text again;
 - an unfinished answer that nobody replied to is left out, so that the model starts it again.
 
 The stored messages are never changed, and repairing twice changes nothing.
@@ -35,6 +37,7 @@ from ._messages import (
     UserMessage,
 )
 from ._request import start_of_new_input
+from ._think_tags import as_written
 
 _WithFiles = TypeVar("_WithFiles", bound=UserMessage | ToolResultMessage)
 
@@ -75,12 +78,13 @@ class Repairer:
         # The last round, which can still grow: its blocks, and where the messages that answer them start.
         self._blocks: list[Block] = []
         self._start = 0
+        self._is_paused = False
 
     def advance(self, messages: Sequence[Message]) -> list[Round]:
         """The rounds not returned as finished before. All but the last one are finished."""
         self._refuse_new_files(messages)
         rounds = []
-        blocks, start = self._blocks, self._start
+        blocks, start, is_paused = self._blocks, self._start, self._is_paused
         results: list[ToolResultMessage] = []
         user: list[Text | File] = []
         # `type(...) is` here and below, since it is far cheaper than isinstance; these classes are final.
@@ -96,10 +100,16 @@ class Repairer:
             elif type(message) is AssistantMessage and (usable := self._usable_blocks(message)):
                 if message.stop_reason in UNFINISHED and _is_abandoned(message, messages, index):
                     continue
-                rounds.append(self._round(blocks, results, user))
+                if is_paused and not (results or user):
+                    usable = blocks + usable
+                else:
+                    rounds.append(self._round(blocks, results, user))
                 blocks, start, results, user = usable, index + 1, [], []
+                is_paused = message.paused and any(block.origin for block in usable)
         last = self._round(blocks, results, user)
-        self._blocks, self._start = blocks, start
+        if is_paused and not user:
+            last.user = []
+        self._blocks, self._start, self._is_paused = blocks, start, is_paused
         self._used_ids.difference_update(result.call_id for result in last.results)
         return [*rounds, last]
 
@@ -111,21 +121,27 @@ class Repairer:
 
     def _usable_blocks(self, message: AssistantMessage) -> list[Block]:
         blocks: list[Block] = []
-        says_something = False
+        says_something = has_tags = False
         for block in message.content:
             if type(block) is Text:
                 if block.text and not block.text.isspace():
                     says_something = True
-                elif not block.signature or block.origin != self._origin:
+                elif block.origin != self._origin:
+                    continue
+                elif block.extra and "before" in block.extra:  # it carries blocks of the vendor's own
+                    says_something = True
+                elif not block.signature:
                     continue
             elif type(block) is ToolCall:
                 says_something = True
             elif block.origin != self._origin:
                 continue
+            elif block.extra and "tags" in block.extra:
+                has_tags = True
             if (block.origin or block.signature or block.extra) and block.origin != self._origin:
                 block = replace(block, signature=None, extra=None, origin=None)
             blocks.append(block)
-        return blocks if says_something else []
+        return [] if not says_something else as_written(blocks) if has_tags else blocks
 
     def _round(self, blocks: list[Block], stored: list[ToolResultMessage], user: list[Text | File]) -> Round:
         repaired, results = [], []
@@ -208,7 +224,7 @@ def repair(messages: Sequence[Message], rules: Rules = Rules(), origin: str = ""
 def _flatten(rounds: Iterable[Round]) -> Iterator[Message]:
     for round in rounds:
         if round.blocks:
-            yield AssistantMessage(round.blocks)
+            yield AssistantMessage(round.blocks, paused=not (round.results or round.user))
         yield from round.results
         if round.user:
             yield UserMessage(round.user)

@@ -10,7 +10,7 @@
 """
 
 import os
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, TypedDict
 
 from msgspec.structs import replace
@@ -31,9 +31,10 @@ from ._events import (
     UsageEvent,
 )
 from ._fragments import readings
-from ._json import copy_json
+from ._json import copy_json, scrub
 from ._messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
 from ._request import CHARS_PER_TOKEN, Rates, Request, estimate_tokens
+from ._think_tags import ThinkTags
 
 _CHANGED = "conflicting_fragments"
 
@@ -61,6 +62,7 @@ class Draft:
         self.extra: dict[str, Any] | None = None
         self.ended = False
         self.block: Block | None = None
+        self.half = ""  # of a surrogate pair, which the next delta completes
         # Of calls only:
         self.wire_id: str | None = None
         self.args: dict[str, Any] | None = None  # as they were when it ended
@@ -111,6 +113,11 @@ class Reply:
     def _reset(self) -> None:
         self.usage: Usage | None = None
         """As last reported by the vendor."""
+        self.passes: Sequence[tuple[Usage, str | None]] = ()
+        """The parts of `usage` that the vendor bills one by one, each with its model if that is another."""
+        self.halves: dict[str, str] = {}
+        """For `decode`, so that a surrogate pair which was cut between two deltas can be joined."""
+        self.think_tags: ThinkTags | None = None
         self.finish_reason: StopReason | None = None
         self.refusal: str | None = None
         self.paused = False
@@ -130,6 +137,8 @@ class Reply:
 
     def start(self, kind: BlockKind, call_id: str | None = None, name: str | None = None) -> Draft:
         """Start a new block, which becomes `current`."""
+        if self.think_tags:
+            self.think_tags.flush()
         if self.current:
             self.leave(self.current)
         self._calls += kind == "tool_call"
@@ -165,16 +174,19 @@ class Reply:
         if not delta:
             return
         if isinstance(target, str):
+            if self.think_tags and target == "text" and not (delta := self.think_tags.feed(delta)):
+                return
             draft = self.current
             if draft is None or draft.kind != target:
                 draft = self.start(target)
-        elif target.ended:
-            target.parts.append(delta)
-            target.has_late_parts = target.args is not None
-            return
         else:
             draft = target
+        if (self.halves or draft.half) and not (delta := self._join_halves(draft, delta)):
+            return
         draft.parts.append(delta)
+        if draft.ended:
+            draft.has_late_parts = draft.args is not None
+            return
         # Spelt out, because unpacking the scope would double the cost of a delta.
         self.events.append(
             BlockDelta(
@@ -187,6 +199,10 @@ class Reply:
                 turn_index=self._turn_index,
             )
         )
+
+    def expect_think_tags(self) -> None:
+        """Make a thinking block of `<think>…</think>` at the start of the text."""
+        self.think_tags = ThinkTags(self)
 
     def leave(self, draft: Draft) -> None:
         """End a block, unless it is a call whose `{}` may be a placeholder for arguments yet to come."""
@@ -201,6 +217,10 @@ class Reply:
             self.current = None
         if draft.ended:
             return
+        if draft.half and draft.kind != "tool_call":
+            draft.half = ""
+            draft.parts.append("\ufffd")
+            self.events.append(BlockDelta(draft.id, draft.kind, "\ufffd", **self._scope))
         text = "".join(draft.parts)
         if draft.kind == "text":
             self._close(draft, Text(text))
@@ -291,6 +311,11 @@ class Reply:
             self.failure = cut_short
             self.report(cut_short)
 
+    def _join_halves(self, draft: Draft, delta: str) -> str:
+        text = draft.half + self.halves.get(delta, delta)
+        draft.half = text[-1] if "\ud800" <= text[-1] <= "\udbff" else ""
+        return scrub(text.removesuffix(draft.half))
+
     def _close_call(self, draft: Draft, args: dict[str, Any]) -> None:
         is_copy = any(twin.args == args or not (args or twin.lacks_arguments) for twin in draft.twins)
         draft.args = args
@@ -308,6 +333,8 @@ class Reply:
         self.events.append(BlockEnd(draft.id, draft.index, block and _copy(block), **self._scope))
 
     def _end_attempt(self, reason: StopReason, whole: bool = False) -> Usage | None:
+        if self.think_tags:
+            self.think_tags.flush()
         for draft in self._drafts.copy():
             self.leave(draft)
             if not draft.ended or draft.has_late_parts:
@@ -317,9 +344,14 @@ class Reply:
             usage = self._estimate(usage or Usage())
         if usage:
             if self.rates and usage.credits_used is None:
-                usage = replace(usage, credits_used=self.rates.price(usage))
+                usage = replace(usage, credits_used=self._price(usage, self.rates))
             self.total_usage = self.total_usage + usage if self.total_usage else usage
         return usage
+
+    def _price(self, usage: Usage, rates: Rates) -> float:
+        if usage.estimated or not self.passes:
+            return rates.price(usage)
+        return sum((rates._of_model(model) if model else rates).price(each) for each, model in self.passes)
 
     def _settle_call(self, draft: Draft, reason: StopReason) -> None:
         """Judge a call by all its fragments, now that no more will come."""

@@ -79,14 +79,34 @@ class Rates(Struct, frozen=True):
     output: float = 1
     cache_read: float | None = None
     cache_write: float | None = None
+    cache_write_1h: float | None = None
 
     def price(self, usage: Usage) -> float:
+        write = self.input if self.cache_write is None else self.cache_write
         return (
             max(usage.input - usage.cache_read - usage.cache_write, 0) * self.input
             + usage.cache_read * (self.input if self.cache_read is None else self.cache_read)
-            + usage.cache_write * (self.input if self.cache_write is None else self.cache_write)
+            + (usage.cache_write - usage.cache_write_1h) * write
+            + usage.cache_write_1h * (write if self.cache_write_1h is None else self.cache_write_1h)
             + usage.output * self.output
         )
+
+    def _of_model(self, model: str) -> "Rates":
+        """For a pass that the vendor gave to another model."""
+        return self
+
+
+def has_file(messages: Sequence[Message], media_type: str) -> bool:
+    """Whether a file's type starts like this. Each message of a loop's history is looked at once."""
+    cache = messages.cache if isinstance(messages, History) else {}
+    seen, found = cache.get(media_type, (0, False))
+    found = found or any(
+        type(part) is File and part.media_type.startswith(media_type)
+        for message in messages[seen:]
+        for part in (message.files if type(message) is ToolResultMessage else message.content)
+    )
+    cache[media_type] = len(messages), found
+    return bool(found)
 
 
 def result_text(result: Any) -> str:

@@ -41,6 +41,25 @@ class Host(Struct, frozen=True):
     base_url: str | None = None
     key_variables: tuple[str, ...] = ()
     """Where the key is looked for. A host that has none needs no key."""
+    url_variable: str | None = None
+    url_suffix: str = ""
+    """The variable that overrules `base_url`, and the path that the vendor's SDK adds to it."""
+    token_variable: str | None = None
+    """Holds a bearer token, which is used where there is no key."""
+    header_variables: tuple[tuple[str, str], ...] = ()
+    """Pairs of a variable and its header. Without a header's name, it holds lines of "name: value"."""
+
+    def url_from_environment(self) -> str | None:
+        url = os.getenv(self.url_variable or "", "").strip().rstrip("/")
+        return url.removesuffix(self.url_suffix) + self.url_suffix if url else None
+
+    def headers_from_environment(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        for variable, name in self.header_variables:
+            value = os.getenv(variable, "")
+            pairs = [(name, ":", value)] if name else [line.partition(":") for line in value.splitlines()]
+            headers |= {key.strip().lower(): text.strip() for key, _, text in pairs if text.strip()}
+        return headers
 
 
 def bearer(key: str) -> dict[str, str]:
@@ -49,23 +68,29 @@ def bearer(key: str) -> dict[str, str]:
 
 class Service:
     def __init__(self, host: Host, options: ServiceOptions) -> None:
-        self.base_url = (options.get("base_url") or host.base_url or "").strip().rstrip("/")
-        self._address = address = urlsplit(self.base_url)
-        if address.scheme not in ("http", "https") or not address.hostname:
-            raise ValueError(f"{host.name} needs a base_url that starts with http:// or https://.")
-        if address.username or address.password:
-            raise ValueError("Put credentials in api_key or headers, not in base_url.")
-        if address.port == 0:  # reading the port also raises for one that is no number
-            raise ValueError("The port in base_url cannot be 0.")
         if not isinstance(options.get("timeouts"), Timeouts | None):
             raise TypeError("timeouts must be a nessi.ai.Timeouts, such as Timeouts(silence=30).")
         self._host = host
         self._options = options
         self._secrets: list[str] = []
+        self._locate(host.base_url or "")
+
+    def _locate(self, default: str) -> None:
+        host, given = self._host, self._options.get("base_url")
+        self.base_url = (given or host.url_from_environment() or default).strip().rstrip("/")
+        self._address = address = urlsplit(self.base_url)
+        if address.scheme not in ("http", "https") or not address.hostname:
+            variable = f" (or {host.url_variable})" if host.url_variable and not given else ""
+            raise ValueError(f"{host.name} needs a base_url{variable} that starts with http:// or https://.")
+        if address.username or address.password:
+            raise ValueError("Put credentials in api_key or headers, not in base_url.")
+        if address.port == 0:  # reading the port also raises for one that is no number
+            raise ValueError("The port in base_url cannot be 0.")
 
     def endpoint(self, path: str, key_headers: Callable[[str], dict[str, str]] = bearer) -> "Endpoint":
         from ._transport import Endpoint
 
+        self._locate(self.base_url)  # the key is read now, and must go to the address that was set with it
         options, base = self._options, self._address
         path, _, query = path.partition("?")
         url = base._replace(
@@ -88,10 +113,13 @@ class Service:
     def _headers(self, key_headers: Callable[[str], dict[str, str]]) -> dict[str, str]:
         variables = self._host.key_variables
         key = self._options.get("api_key")
+        given = self._host.headers_from_environment()
         if key is None:
             key = next(filter(None, map(os.getenv, variables)), "")
+            if not key and (token := os.getenv(self._host.token_variable or "", "").strip()):
+                given |= bearer(token)
         key = key.strip()
-        given = {name.lower(): value.strip() for name, value in (self._options.get("headers") or {}).items()}
+        given |= {name.lower(): value.strip() for name, value in (self._options.get("headers") or {}).items()}
         secrets = [value for name, value in given.items() if _SECRET_NAME.search(name)]
         if variables and not key and not secrets:
             raise ProviderError(f"no API key: set {variables[0]} or pass api_key=", reason="auth")

@@ -14,6 +14,7 @@ from .._reply import Reply
 from .._request import Options, ResponseFormat, ToolSpec, result_text
 from .._schema import object_schema, schema_prompt, strict_schema, tool_schema
 from ._chat_decoder import ChatDecoder
+from ._models import openai_model, sampling
 
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
@@ -34,6 +35,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     max_tokens: str = "max_tokens"
     """The name of the output limit."""
     effort: Callable[[str], dict[str, Any]] = lambda effort: {"reasoning_effort": effort}
+    maps_options: bool = False
+    """The host itself turns the output limit and "max" effort into what a model takes."""
     asks_for_usage: bool = True
     media_types: tuple[str, ...] = (*IMAGES, "application/pdf")
     file_models: str = ""
@@ -78,13 +81,16 @@ class ChatCompletions(HttpProvider):
         if format and not self.supports_format(format):
             system = schema_prompt(system, format.schema)
         streams = self.streams and (dialect.streams_formats or not format)
+        temperature, effort = sampling(self.model, options, has_max=dialect.maps_options)
+        known = None if dialect.maps_options else openai_model(self.model)
+        max_tokens = "max_completion_tokens" if known and known.efforts else dialect.max_tokens
         return {
             "model": self.model,
             "stream": streams,
             "stream_options": {"include_usage": True} if streams and dialect.asks_for_usage else None,
-            "temperature": options.temperature,
-            dialect.max_tokens: options.max_output_tokens,
-            **(dialect.effort(options.reasoning_effort) if options.reasoning_effort else {}),
+            "temperature": temperature,
+            max_tokens: options.max_output_tokens,
+            **(dialect.effort(effort) if effort else {}),
             "cache_control": {"type": "ephemeral"} if self._is(dialect.cache_control_models) else None,
             "tools": function_tools(options.tools),
             "response_format": format and self._format(format),

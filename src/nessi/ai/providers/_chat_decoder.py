@@ -11,8 +11,8 @@ from msgspec.json import Decoder as JsonDecoder
 
 from .._errors import ProviderError, vendor_error
 from .._http import Decoder
-from .._json import decode, encode, to_json
-from .._messages import Usage
+from .._json import decode, encode, scrub, to_json
+from .._messages import Usage, service_tier
 from .._reply import Draft, Reply
 
 _TOKEN_LIMITS = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
@@ -57,6 +57,7 @@ class _Choice(Struct, gc=False):
 class _Chunk(Struct, gc=False):
     choices: list[_Choice | None] | None = None
     usage: Any = None
+    service_tier: Any = None
     x_groq: Any = None
     error: Any = None
 
@@ -67,7 +68,9 @@ _CHUNK = JsonDecoder(_Chunk)
 class ChatDecoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
+        reply.expect_think_tags()
         self._is_whole = False
+        self._tier: object = None
         self._at_index: dict[object, tuple[str, Draft]] = {}
         self._with_id: dict[str, Draft] = {}
         self._latest: Draft | None = None
@@ -84,7 +87,8 @@ class ChatDecoder(Decoder):
             self.reply.done = data.startswith(b"[")
             self._finish(None)
             return
-        chunk = decode(data, _CHUNK)
+        chunk = decode(data, _CHUNK, self.reply.halves)
+        self._tier = chunk.service_tier or self._tier
         if chunk.x_groq:
             self._usage(_at(chunk.x_groq, "usage"))
             if why := _at(chunk.x_groq, "error"):
@@ -194,7 +198,8 @@ class ChatDecoder(Decoder):
             self._details.append(last := {})
         for key, value in fragment.items():
             if key in _DETAIL_TEXTS:
-                last.setdefault(key, []).append(_text_of(value))
+                text = _text_of(value)
+                last.setdefault(key, []).append(self.reply.halves.get(text, text))
             elif isinstance(value, str | int) and value != "":
                 last[key] = value
         return _text_of(fragment.get("text") or fragment.get("summary"))
@@ -202,7 +207,7 @@ class ChatDecoder(Decoder):
     def _keep_details(self) -> None:
         """Put the details on their block, which is about to end."""
         details = [
-            {key: "".join(value) if key in _DETAIL_TEXTS else value for key, value in detail.items()}
+            {key: scrub("".join(value)) if key in _DETAIL_TEXTS else value for key, value in detail.items()}
             for detail in self._details
             # The others only repeat the reasoning field.
             if detail.get("signature") or detail.get("data") or detail.get("format", "unknown") != "unknown"
@@ -283,7 +288,16 @@ class ChatDecoder(Decoder):
         cache_write = _count(of_input, "cache_write_tokens") or _count(usage, "cache_creation_input_tokens")
         if cache_read > input:  # Grok on Azure counts them apart
             input += cache_read
-        self.reply.usage = Usage(input, output, 0, cache_read, cache_write, min(reasoning, output))
+        lifetimes = _at(of_input, "cache_creation_token_details") or usage.get("cache_creation")
+        self.reply.usage = Usage(
+            input,
+            output,
+            cache_read=cache_read,
+            cache_write=cache_write,
+            reasoning=min(reasoning, output),
+            cache_write_1h=min(_count(lifetimes, "ephemeral_1h_input_tokens"), cache_write),
+            service_tier=service_tier(self._tier),
+        )
 
 
 def _opens_another(draft: Draft, arguments: str, name: str) -> bool:

@@ -11,15 +11,14 @@ from .._events import BlockKind
 from .._http import Decoder, HttpProvider
 from .._json import decode, encode, to_json
 from .._limits import MB
-from .._messages import File, Text, Thinking, Usage
+from .._messages import File, Text, Thinking, Usage, service_tier
 from .._repair import Round, Rules
 from .._reply import Draft, Reply
 from .._request import Options, ResponseFormat, result_text
 from .._schema import object_schema, schema_prompt, strict_schema, tool_schema
 from ._chat import data_url, files_of, format_name, is_object
+from ._models import openai_model, sampling
 
-_NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]|gpt-.*-chat")
-_ALWAYS_REASONS = re.compile(r"o\d|gpt-5($|-)")
 _OPENAI_MODEL = re.compile(r"o\d|gpt-\d")
 
 
@@ -34,10 +33,9 @@ class Responses(HttpProvider):
         return is_object(response_format)
 
     def settings(self, options: Options) -> dict[str, Any]:
-        model, effort, format = self.model, options.reasoning_effort, options.response_format
-        thinks = effort not in (None, "none")
-        is_plain = _NEVER_REASONS.match(model)
-        refuses_temperature = not is_plain and (_OPENAI_MODEL if thinks else _ALWAYS_REASONS).match(model)
+        model, format, known = self.model, options.response_format, openai_model(self.model)
+        temperature, effort = sampling(model, options)
+        thinks, is_plain = effort not in (None, "none"), known and not known.efforts
         prompt, is_native = options.system_prompt, format and self.supports_format(format)
         if format and not (is_native and _OPENAI_MODEL.match(model)):  # llama.cpp ignores the format
             prompt = schema_prompt(prompt, format.schema)
@@ -46,7 +44,7 @@ class Responses(HttpProvider):
             "stream": self.streams,
             "store": False,
             "include": None if is_plain else ["reasoning.encrypted_content"],
-            "temperature": None if refuses_temperature else options.temperature,
+            "temperature": temperature,
             "max_output_tokens": options.max_output_tokens,
             "reasoning": {"effort": effort} | ({"summary": "auto"} if thinks else {}) if effort else None,
             "text": {"format": _format(format)} if format and is_native else None,
@@ -189,6 +187,7 @@ class _Response(Struct, gc=False):
     status: str | None = None
     output: list[Raw] | None = None
     usage: _Usage | None = None
+    service_tier: Any = None
     incomplete_details: _Details | None = None
     error: Any = None
 
@@ -242,6 +241,7 @@ class _Decoder(Decoder):
         self._outputs: dict[tuple[str, int | None], _Output] = {}
         self._calls: dict[tuple[object, ...], _Output] = {}  # by an id, with and without the index
         self._strays: dict[int | None, list[str]] = {}  # the arguments of calls that are not announced yet
+        reply.expect_think_tags()
         self._after_reasoning = False
         self._refusal: list[str] = []
 
@@ -250,7 +250,7 @@ class _Decoder(Decoder):
             self._report_strays()
             self.reply.done = True
             return
-        event = decode(data, _EVENT)
+        event = decode(data, _EVENT, self.reply.halves)
         if (target := _DELTAS.get(event.type)) and isinstance(event.delta, str):
             type, field = target
             output = self._outputs.get((type, event.output_index)) or self._add(
@@ -327,6 +327,7 @@ class _Decoder(Decoder):
 
     def _restate(self, draft: Draft, whole: str) -> None:
         """The finished arguments overrule their deltas, unless they are a placeholder."""
+        draft.half = ""
         if whole.startswith(so_far := "".join(draft.parts)):
             self.reply.write(draft, whole[len(so_far) :])
         elif draft.ended or draft.announced_again:
@@ -357,6 +358,9 @@ class _Decoder(Decoder):
         return draft
 
     def _write(self, output: _Output, field: str, index: int | None, text: str) -> None:
+        if (tags := self.reply.think_tags) and text and output.item.type == "message":
+            output.fields.add(field)
+            text = tags.feed(text)
         if not text:
             return
         draft = output.draft
@@ -384,6 +388,10 @@ class _Decoder(Decoder):
                 self._write(
                     output, "summary", index, summary if isinstance(summary, str) else summary.text or ""
                 )
+        if item.phase and item.type == "message" and (draft := output.draft):  # it may be told only now
+            draft.extra = (draft.extra or {}) | {"phase": item.phase}
+            if draft.block:
+                draft.block = replace(draft.block, extra=draft.extra, origin=self.reply.origin)
         if item.type != "reasoning":
             if output.draft:
                 self.reply.leave(output.draft)
@@ -409,10 +417,10 @@ class _Decoder(Decoder):
     def _end(self, response: _Response, status: str | None) -> None:
         reply = self.reply
         if response.usage:
-            reply.usage = _usage(response.usage)
+            reply.usage = _usage(response.usage, response.service_tier)
         if response.error or status in ("failed", "cancelled"):
             raise vendor_error(encode({"error": response.error or f"the response has the status {status}"}))
-        streamed = {type for (type, _), output in self._outputs.items() if output.draft}
+        streamed = {type for (type, _), output in self._outputs.items() if output.fields}
         calls = []
         for index, raw in enumerate(response.output or ()):
             if (item := self._known(raw)) is None or (streamed and item.type == "reasoning"):
@@ -439,7 +447,7 @@ def _text(arguments: object) -> str:
     return arguments if isinstance(arguments, str) else "" if arguments is None else to_json(arguments)
 
 
-def _usage(usage: _Usage) -> Usage:
+def _usage(usage: _Usage, tier: object) -> Usage:
     tokens_in, tokens_out = usage.input_tokens or 0, usage.output_tokens or 0
     cache = usage.input_tokens_details or _Details()
     reasoning = (usage.output_tokens_details or _Details()).reasoning_tokens or 0
@@ -451,4 +459,5 @@ def _usage(usage: _Usage) -> Usage:
         cache_read=cache.cached_tokens or 0,
         cache_write=cache.cache_write_tokens or 0,
         reasoning=reasoning,
+        service_tier=service_tier(tier),
     )

@@ -1,24 +1,38 @@
-"""Anthropic's Messages protocol."""
+"""Anthropic's Messages protocol.
+
+The vendor's own blocks (its tools, its compaction) ride in `extra["before"]` of the text that follows them,
+which may be empty. They go back to their model as they came.
+"""
 
 import re
 from typing import Any, Unpack
 
 from msgspec import Raw, Struct, json
+from msgspec.structs import replace
 
-from .._errors import vendor_error
+from .._arguments import parse_arguments
+from .._errors import ProviderError, vendor_error
 from .._http import Decoder, Host, HttpProvider, ProviderOptions
 from .._json import decode, to_json
-from .._limits import MB
-from .._messages import File, Text, ToolCall, ToolResultMessage, Usage
+from .._limits import MB, too_deep
+from .._messages import File, Text, ToolCall, ToolResultMessage, Usage, service_tier
 from .._repair import Round, Rules
 from .._reply import Draft, Reply
 from .._request import Options, ResponseFormat, result_text
 from .._schema import anthropic_schema, schema_prompt, tool_schema
+from ._models import NOT_CLAUDE, claude_takes_temperature, claude_version
 
-_HOST = Host("anthropic", "https://api.anthropic.com", ("ANTHROPIC_API_KEY",))
+_HOST = Host(
+    "anthropic",
+    "https://api.anthropic.com",
+    ("ANTHROPIC_API_KEY",),
+    url_variable="ANTHROPIC_BASE_URL",
+    token_variable="ANTHROPIC_AUTH_TOKEN",
+    header_variables=(("ANTHROPIC_CUSTOM_HEADERS", ""),),
+)
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_TOKEN_LIMITS = ("max_tokens", "model_context_window_exceeded")
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_000, "xhigh": 24_000, "max": 24_000}
-_NOT_CLAUDE = (0, 0)
 
 
 def anthropic(model: str, **options: Unpack[ProviderOptions]) -> HttpProvider:
@@ -30,11 +44,12 @@ class Messages(HttpProvider):
     rules = Rules(call_id=r"[a-zA-Z0-9_-]{1,64}", image_limit=10 * MB, file_limit=32 * MB)
 
     def __init__(self, model: str, host: Host, **options: Unpack[ProviderOptions]) -> None:
-        self._version = _claude_version(model)
+        self._version = claude_version(model)
         # These models refuse thinking whose prefix has changed, as it does with compaction or a new tool.
         self._binds_thinking = self._version >= (5, 1) and not re.search(r"mythos-5[-.]1\b", model)
         headers = {name.lower(): value for name, value in (options.get("headers") or {}).items()}
-        if self._binds_thinking and _BINDING_BETA not in (betas := headers.get("anthropic-beta", "")):
+        betas = (host.headers_from_environment() | headers).get("anthropic-beta", "")
+        if self._binds_thinking and _BINDING_BETA not in betas:
             headers["anthropic-beta"] = f"{betas},{_BINDING_BETA}".lstrip(",")
         options["headers"] = {"anthropic-version": "2023-06-01"} | headers
         super().__init__(model, host, **options)
@@ -53,8 +68,10 @@ class Messages(HttpProvider):
         extra = options.extra_body or {}
         max_tokens = extra.get("max_tokens") or options.max_output_tokens or self._default_max_tokens()
         thinking, output_config = self._thinking(options.reasoning_effort, max_tokens)
-        if (extra.get("thinking") or {}).get("type") not in (None, "adaptive", "enabled"):
-            thinking = None  # the other types take no further keys
+        own_type = thinking and thinking["type"]
+        given_type = (extra.get("thinking") or {}).get("type")
+        if given_type not in (None, own_type) and (own_type, given_type) != ("adaptive", "enabled"):
+            thinking = None  # it would not take the further keys
         prompt, format = options.system_prompt or "", options.response_format
         if format and self.supports_format(format):
             output_config["format"] = {"type": "json_schema", "schema": anthropic_schema(format.schema)}
@@ -69,7 +86,10 @@ class Messages(HttpProvider):
         cache_control = extra.get("cache_control", {"type": "ephemeral"})
         if cache_control and (shared := system or tools):
             shared[-1]["cache_control"] = cache_control
-        takes_temperature = self._version == _NOT_CLAUDE or (self._version < (4, 7) and not thinking)
+        thinks = (given_type or own_type) not in (None, "disabled") and extra.get(
+            "thinking", True
+        ) is not None
+        takes_temperature = self._version == NOT_CLAUDE or claude_takes_temperature(self.model, thinks)
         return {
             "model": self.model,
             "stream": self.streams,
@@ -112,18 +132,13 @@ class Messages(HttpProvider):
             content.append(_result(result))
         for part in round.user:
             content.append(_Text(part.text) if type(part) is Text else _file(part))
-        user = _Said("user", content)
-        return [_Said("assistant", _assistant_content(round)), user] if round.blocks else [user]
+        if not (said := _assistant_content(round)):
+            return [_Said("user", content or [_Text("Continue.")])]
+        # A paused turn ends the request, and the model goes on with it.
+        return [_Said("assistant", said), _Said("user", content)] if content else [_Said("assistant", said)]
 
     def decoder(self, reply: Reply) -> Decoder:
         return _Decoder(reply)
-
-
-def _claude_version(model: str) -> tuple[int, int]:
-    """(4, 5) for claude-sonnet-4-5-20250929, (3, 5) for claude-3-5-haiku and (4, 6) if it has no number."""
-    if found := re.search(r"claude-(?:[a-z]+-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!\d)", model):
-        return int(found[1]), int(found[2] or 0)
-    return (4, 6) if "claude" in model else _NOT_CLAUDE
 
 
 # What most of a long history is made of. Structs are made and encoded faster than dicts.
@@ -155,6 +170,12 @@ def _assistant_content(round: Round) -> list[object]:
     has_gap = False
     for block in round.blocks:
         if type(block) is Text:
+            if block.extra:
+                before = block.extra.get("before", ())
+                # A use of the vendor's tool must have its result before the user speaks again.
+                kept = [each for each in before if not (round.user and _is_unanswered(each, round))]
+                has_gap = has_gap or len(kept) < len(before)
+                content += kept
             if block.text and not block.text.isspace():
                 content.append(_Text(block.text))
         elif type(block) is ToolCall:
@@ -167,11 +188,22 @@ def _assistant_content(round: Round) -> list[object]:
                 if "redacted" in extra
                 else {"type": "thinking", "thinking": block.thinking, "signature": block.signature}
             )
-    if has_gap:  # without the vendor's own tool blocks, the thinking would count as rearranged
-        return [block for block in content if type(block) is not dict]
-    while type(content[-1]) is dict:  # a message may not end in thinking
+    if has_gap:  # with a block missing, the thinking would count as rearranged
+        content = [block for block in content if not _is_thinking(block)]
+    while content and _is_thinking(content[-1]):  # a message may not end in thinking
         content.pop()
+    if not (round.results or round.user) and content and type(last := content[-1]) is _Text:
+        last.text = last.text.rstrip()  # nor a request in blank space
     return content
+
+
+def _is_thinking(block: object) -> bool:
+    return type(block) is dict and block.get("type") in ("thinking", "redacted_thinking")
+
+
+def _is_unanswered(use: dict[str, Any], round: Round) -> bool:
+    vendors = (each for block in round.blocks for each in (block.extra or {}).get("before", ()))
+    return "input" in use and all(each.get("tool_use_id") != use.get("id") for each in vendors)
 
 
 def _result(message: ToolResultMessage) -> _ToolResult:
@@ -204,7 +236,17 @@ class _OutputDetails(Struct, gc=False):
     thinking_tokens: int | None = None
 
 
+class _Lifetimes(Struct, gc=False):
+    ephemeral_1h_input_tokens: int | None = None
+
+
 class _Usage(Struct, gc=False):
+    type: str | None = None
+    model: str | None = None
+    iterations: "list[_Usage] | None" = None
+    service_tier: str | None = None
+    speed: str | None = None
+    cache_creation: _Lifetimes | None = None
     input_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
@@ -226,7 +268,7 @@ class _Delta(Struct, gc=False):
 
 
 class _Message(Struct, gc=False):
-    content: list[_Block] | None = None
+    content: list[Raw] | None = None
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
     usage: _Usage | None = None
@@ -237,7 +279,7 @@ class _Event(Struct, gc=False):
     type: str = ""
     index: int | None = None
     delta: _Delta | None = None
-    content_block: _Block | None = None
+    content_block: Raw = Raw()
     message: _Message | str | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -245,22 +287,26 @@ class _Event(Struct, gc=False):
 
 _EVENT = json.Decoder(_Event)
 _MESSAGE = json.Decoder(_Message)
+_BLOCK = json.Decoder(_Block)
+_FIELDS = json.Decoder(dict[str, Any])
 
 
 class _Decoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
-        self._open: dict[
-            int | None, Draft | None
-        ] = {}  # thinking and calls; None for the vendor's own blocks
-        self._has_gap = False
+        reply.expect_think_tags()
+        self._open: dict[int | None, Draft] = {}  # thinking and calls
+        self._vendors: dict[
+            int | None, tuple[dict[str, Any], list[str]]
+        ] = {}  # its own blocks, and their input
+        self._usage = Usage()  # without the passes that only `iterations` tells of
 
     def frame(self, data: bytes) -> None:
         reply = self.reply
         if data == b"[DONE]":  # from gateways
             reply.done = True
             return
-        event = decode(data, _EVENT)
+        event = decode(data, _EVENT, reply.halves)
         if event.type == "content_block_delta" and (delta := event.delta):
             if delta.text:
                 reply.write("text", delta.text)
@@ -268,13 +314,20 @@ class _Decoder(Decoder):
                 reply.write(draft, delta.thinking or delta.partial_json or "")
                 if delta.signature:
                     draft.signature = delta.signature
-            elif delta.partial_json and event.index not in self._open:  # of a call that was never announced
+            elif event.index in self._vendors:
+                block, input = self._vendors[event.index]
+                if delta.partial_json is not None:
+                    input.append(reply.halves.get(delta.partial_json, delta.partial_json))
+                else:
+                    fields: dict[str, Any] = decode(data, _FIELDS)["delta"]
+                    block |= {key: value for key, value in fields.items() if value and key != "type"}
+            elif delta.partial_json:  # of a call that was never announced
                 self._open[event.index] = draft = reply.call(None, None)
                 reply.write(draft, delta.partial_json)
         elif event.error or event.type == "error":
             raise vendor_error(data)
-        elif event.content_block:
-            self._start(event.index, event.content_block)
+        elif event.content_block and bytes(event.content_block) != b"null":
+            self._start(event.index, bytes(event.content_block))
         elif event.type == "content_block_stop":
             self._stop(event.index)
         elif isinstance(event.message, _Message):
@@ -293,65 +346,105 @@ class _Decoder(Decoder):
 
     def _message(self, message: _Message) -> None:
         self._count(message.usage)
-        self._finish(message)
         blocks = message.content or []
-        if blocks and self.reply.finish_reason == "max_tokens":
-            blocks[-1].input = Raw()  # a call that was cut off comes as valid JSON that lacks the rest
         for index, block in enumerate(blocks):
-            self._start(index, block)
+            # A call that was cut off comes as valid JSON that lacks the rest.
+            is_cut = message.stop_reason in _TOKEN_LIMITS and index == len(blocks) - 1
+            self._start(index, bytes(block), is_cut)
             self._stop(index)
+        self._finish(message)
 
-    def _start(self, index: int | None, block: _Block) -> None:
-        reply = self.reply
+    def _start(self, index: int | None, data: bytes, is_cut: bool = False) -> None:
+        reply, block = self.reply, decode(data, _BLOCK, self.reply.halves)
         self._open.pop(index, None)
+        self._vendors.pop(index, None)
         if block.type == "text":
             reply.write("text", block.text or "")  # text that citations have split is one block again
         elif block.type == "tool_use":
             self._open[index] = draft = reply.call(block.id, block.name, index)
-            if (arguments := str(block.input, "utf-8", "replace")) != "{}":
+            if (arguments := str(block.input, "utf-8", "replace")) != "{}" and not is_cut:
                 reply.write(draft, arguments)
         elif block.type in ("thinking", "redacted_thinking"):
             self._open[index] = draft = reply.start("thinking")
             reply.write(draft, block.thinking or "")
             redacted = isinstance(block.data, str)
             draft.signature = block.data if redacted else block.signature or None
-            marks = {"redacted": redacted, "afterGap": self._has_gap}
-            draft.extra = {mark: True for mark, applies in marks.items() if applies} or None
-        else:
-            self._has_gap, self._open[index] = True, None
-            if reply.current:
-                reply.leave(reply.current)
+            draft.extra = {"redacted": True} if redacted else None
+        elif block.type:
+            self._vendors[index] = decode(data, _FIELDS), []
 
     def _stop(self, index: int | None) -> None:
         if draft := self._open.get(index):
             self.reply.leave(draft)
+        elif index in self._vendors:
+            block, input = self._vendors.pop(index)
+            if text := "".join(input):
+                block["input"] = parse_arguments(text)
+            if not (isinstance(block.get("input"), str) or too_deep(block)):
+                self._carrier().append(block)
+
+    def _carrier(self) -> list[dict[str, Any]]:
+        """The list of the vendor's blocks that stand before the next text."""
+        draft = self.reply.current
+        if draft is None or draft.kind != "text" or draft.parts:
+            draft = self.reply.start("text")
+        self.reply.think_tags = None
+        draft.extra = draft.extra or {"before": []}
+        before: list[dict[str, Any]] = draft.extra["before"]
+        return before
 
     def _finish(self, source: _Message | _Delta) -> None:
         reason = source.stop_reason
         if reason in ("refusal", "schema_enforcement_failed"):
             details = source.stop_details or _StopDetails()
             self.reply.refuse(details.explanation or f"the model stopped with {reason}")
-        elif reason in ("max_tokens", "model_context_window_exceeded"):
+        elif reason in _TOKEN_LIMITS:
             self.reply.finish_reason = "max_tokens"
+        elif reason == "server_timeout":
+            raise ProviderError("the server ran out of time for the answer", retryable=True, reason="server")
         elif reason:
             self.reply.finish_reason = "stop"
+            if reason in ("pause_turn", "compaction"):
+                self.reply.paused = True
+                if (draft := self.reply.current) and draft.kind == "text":
+                    draft.extra = draft.extra or {"before": []}  # so that the message has an origin
 
     def _count(self, new: _Usage | None) -> None:
-        """Counts are running totals, and a later report may leave some out. Cached tokens stand apart."""
         if new is None:
             return
-        old = self.reply.usage or Usage()
-        counts = old.input - old.cache_read - old.cache_write, old.cache_read, old.cache_write
-        reported = new.input_tokens, new.cache_read_input_tokens, new.cache_creation_input_tokens
-        fresh, read, written = (
-            was if now is None or not any(reported) else now
-            for was, now in zip(counts, reported, strict=True)
+        reply = self.reply
+        reply.usage = self._usage = total = _updated(self._usage, new)
+        reply.passes = ()
+        if not new.iterations:
+            return
+        passes = [(_updated(Usage(service_tier=total.service_tier), each), each) for each in new.iterations]
+        # The counts at the top leave out compaction, advisors and models that declined.
+        own = [usage for usage, each in passes if each.type in ("message", "fallback_message")]
+        reply.passes = [(usage, each.model) for usage, each in passes]
+        if sum(usage.input for usage in own) < total.input:
+            apart = [(usage, each.model) for usage, each in passes if usage not in own]
+            reply.passes = [*apart, (total, None)]
+        summed = sum((usage for usage, _ in reply.passes), Usage(service_tier=total.service_tier))
+        context = (own[-1] if own else total).input
+        reply.usage = replace(
+            summed, reasoning=total.reasoning, context=0 if context == summed.input else context
         )
-        details = new.output_tokens_details or _OutputDetails()
-        self.reply.usage = Usage(
-            fresh + read + written,
-            new.output_tokens or old.output,
-            cache_read=read,
-            cache_write=written,
-            reasoning=details.thinking_tokens or old.reasoning,
-        )
+
+
+def _updated(old: Usage, new: _Usage) -> Usage:
+    """Counts are running totals, and a later report may leave some out. Cached tokens stand apart."""
+    counts = old.input - old.cache_read - old.cache_write, old.cache_read, old.cache_write
+    reported = new.input_tokens, new.cache_read_input_tokens, new.cache_creation_input_tokens
+    fresh, read, written = (
+        was if now is None or not any(reported) else now for was, now in zip(counts, reported, strict=True)
+    )
+    for_an_hour = (new.cache_creation or _Lifetimes()).ephemeral_1h_input_tokens or old.cache_write_1h
+    return Usage(
+        fresh + read + written,
+        new.output_tokens or old.output,
+        cache_read=read,
+        cache_write=written,
+        reasoning=(new.output_tokens_details or _OutputDetails()).thinking_tokens or old.reasoning,
+        cache_write_1h=min(for_an_hour, written),
+        service_tier=service_tier(new.speed) or service_tier(new.service_tier) or old.service_tier,
+    )

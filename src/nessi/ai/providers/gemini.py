@@ -12,14 +12,19 @@ from .._events import BlockKind
 from .._http import Decoder, Host, HttpProvider, ProviderOptions
 from .._json import decode, encode, to_json
 from .._limits import JSON_DEPTH, MB
-from .._messages import File, ToolResultMessage, Usage
+from .._messages import File, ToolResultMessage, Usage, service_tier
 from .._repair import Round, Rules
 from .._reply import Draft, Reply
 from .._request import Options, ResponseFormat
 from .._schema import gemini_schema, is_recursive, tool_schema
 from ._chat import UNSIGNED
 
-_HOST = Host("gemini", "https://generativelanguage.googleapis.com", ("GEMINI_API_KEY", "GOOGLE_API_KEY"))
+_HOST = Host(
+    "gemini",
+    "https://generativelanguage.googleapis.com",
+    ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    "GOOGLE_GEMINI_BASE_URL",
+)
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
 _HAS_MINIMAL_LEVEL = re.compile(r"gemini-3(\.[1-6])?-flash")
 
@@ -181,6 +186,8 @@ class _Usage(_Wire):
     cached_content_token_count: int | None = None
     candidates_token_count: int | None = None
     thoughts_token_count: int | None = None
+    service_tier: Any = None
+    traffic_type: Any = None  # Vertex
 
 
 class _Feedback(_Wire):
@@ -203,6 +210,7 @@ _ARGUMENTS = json.Decoder(dict[str, Any] | None)
 class _Decoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
+        reply.expect_think_tags()
         self._call: Draft | None = None  # one whose arguments come in pieces
         self._named: tuple[str | None, str | None] = None, None
         self._latest: Draft | None = None
@@ -219,7 +227,7 @@ class _Decoder(Decoder):
         if data == b"[DONE]":  # from gateways
             reply.done = True
             return
-        chunk = decode(data, _CHUNK)
+        chunk = decode(data, _CHUNK, reply.halves)
         if chunk.error:
             raise vendor_error(data)
         if (usage := chunk.usage_metadata) and (usage.prompt_token_count or usage.candidates_token_count):
@@ -229,6 +237,7 @@ class _Decoder(Decoder):
                 (usage.candidates_token_count or 0) + thoughts,
                 cache_read=usage.cached_content_token_count or 0,
                 reasoning=thoughts,
+                service_tier=service_tier(usage.service_tier or usage.traffic_type),
             )
         if (feedback := chunk.prompt_feedback) and feedback.block_reason:
             reply.refuse(feedback.block_reason_message or f"the prompt was blocked: {feedback.block_reason}")
@@ -268,7 +277,10 @@ class _Decoder(Decoder):
             self._call = draft
             if call.args and (given := decode(bytes(call.args), _ARGUMENTS)):
                 self._arguments |= given
-            self._pieces += call.partial_args or ()
+            for piece in call.partial_args or ():
+                if piece.string_value:  # encoding the arguments joins the halves of a surrogate pair
+                    piece.string_value = reply.halves.get(piece.string_value, piece.string_value)
+                self._pieces.append(piece)
             if call.will_continue:
                 return
             for path, pieces in groupby(self._pieces, lambda piece: piece.json_path):

@@ -2,20 +2,23 @@
 
 import os
 import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.json import Decoder as JsonDecoder
+from msgspec.structs import replace
 
-from .._errors import vendor_error
+from .._errors import ProviderError, vendor_error
 from .._framing import Lines
 from .._http import Decoder, Host, HttpProvider, ProviderOptions
-from .._json import decode, to_json
+from .._json import decode, encode, to_json
 from .._messages import File, Text, ToolCall, Usage
 from .._repair import Round, Rules
 from .._reply import Reply
-from .._request import Options, ResponseFormat, result_text
+from .._request import Options, ResponseFormat, has_file, result_text
 from ._chat import MISTRAL_BRIDGE, MISTRAL_MODELS, files_of, function_tools
 
 _THINK_LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}
@@ -30,7 +33,7 @@ def ollama(model: str, *, num_ctx: int | None = None, **options: Unpack[Provider
         options["context_window"] = num_ctx
     address = options.get("base_url") or _default_address()
     keys = ("OLLAMA_API_KEY",) if urlsplit(address).hostname == "ollama.com" else ()
-    return _Ollama(model, Host("ollama", address, keys), **options)
+    return _Checked(model, Host("ollama", address, keys), **options)
 
 
 def _default_address() -> str:
@@ -101,6 +104,49 @@ class _Ollama(HttpProvider):
         return _Decoder(reply)
 
 
+class _Checked(_Ollama):
+    """Sends a model no images that it would not see, and no effort if it cannot think."""
+
+    def __init__(self, model: str, host: Host, **options: Unpack[ProviderOptions]) -> None:
+        super().__init__(model, host, **options)
+        self._sees: bool | None = None if options.get("media_types") is None else True
+        self._thinks = True
+        options["media_types"] = ()
+        self._text_only = _Ollama(model, host, **options)
+
+    async def answer(self, reply: Reply) -> AsyncGenerator[None, None]:
+        if self._sees is None and has_file(reply.request.messages, "image/"):
+            self._sees = await self._has_vision()
+        answer = self._text_only.answer if self._sees is False else super().answer
+        while True:
+            if not self._thinks:
+                reply.request = replace(reply.request, reasoning_effort=None)
+            try:
+                async with aclosing(answer(reply)) as reads:
+                    async for _ in reads:
+                        yield
+                return
+            except ProviderError as error:
+                if not (reply.request.reasoning_effort and "does not support thinking" in error.message):
+                    raise
+                self._thinks = False
+                reply.retry(error.issue, 0)
+
+    async def _has_vision(self) -> bool | None:
+        """None if the server, or the model, is not there yet. Old servers and gateways do not tell, and are trusted."""
+        try:
+            response = await self._service.endpoint("/api/show").post([encode({"model": self.model})])
+            try:
+                capabilities = decode(await response.read_all(), _SHOWN).capabilities
+            finally:
+                response.close()
+        except ProviderError as error:
+            return True if error.status and not error.retryable and "model" not in error.message else None
+        except ValueError:
+            return True
+        return not capabilities or "vision" in capabilities
+
+
 def _user_message(parts: list[Text | File]) -> dict[str, Any]:
     if len(parts) == 1 and type(parts[0]) is Text:
         return {"role": "user", "content": parts[0].text}
@@ -135,17 +181,26 @@ class _Line(Struct, gc=False):
     error: Any = None
 
 
+class _Shown(Struct):
+    capabilities: list[str] | None = None
+
+
 _LINE = JsonDecoder(_Line)
+_SHOWN = JsonDecoder(_Shown)
 
 
 class _Decoder(Decoder):
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        reply.expect_think_tags()
+
     def whole(self, body: bytes) -> None:
         for line in re.split(rb"(?<=\})\s*\n(?=\{)", body):  # a gateway may label a stream as JSON
             self.frame(line)
 
     def frame(self, data: bytes) -> None:
         reply = self.reply
-        line = decode(data, _LINE)
+        line = decode(data, _LINE, reply.halves)
         if line.error:
             raise vendor_error(data)
         if message := line.message:

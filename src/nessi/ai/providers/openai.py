@@ -4,7 +4,17 @@ from .._http import Host, HttpProvider, ProviderOptions
 from ._chat import ChatCompletions, Dialect
 from ._responses import Responses
 
-_HOST = Host("openai", "https://api.openai.com/v1", ("OPENAI_API_KEY",))
+HOST = Host(
+    "openai",
+    "https://api.openai.com/v1",
+    ("OPENAI_API_KEY",),
+    url_variable="OPENAI_BASE_URL",
+    header_variables=(
+        ("OPENAI_ORG_ID", "openai-organization"),
+        ("OPENAI_PROJECT_ID", "openai-project"),
+        ("OPENAI_CUSTOM_HEADERS", ""),
+    ),
+)
 DIALECT = Dialect(max_tokens="max_completion_tokens", strict=True)
 
 
@@ -15,5 +25,5 @@ def openai(
     if api not in ("responses", "chat"):
         raise ValueError(f'api must be "responses" or "chat", not {api!r}.')
     if api == "chat":
-        return ChatCompletions(model, _HOST, DIALECT, **options)
-    return Responses(model, _HOST, **options)
+        return ChatCompletions(model, HOST, DIALECT, **options)
+    return Responses(model, HOST, **options)

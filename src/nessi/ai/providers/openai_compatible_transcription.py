@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Unpack
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._errors import ProviderError, unreadable, vendor_error
 from .._json import decode, scrub
@@ -15,6 +16,7 @@ from .._keywords import refuse_unknown
 from .._limits import FILE_BYTES, MB
 from .._service import Host, Service, ServiceOptions
 from .._timeouts import Timeouts
+from .openai import HOST as OPENAI
 
 if TYPE_CHECKING:
     import aiohttp
@@ -55,7 +57,10 @@ class TranscriptionProvider(ABC):
 
 
 def openai_compatible_transcription(model: str, **options: Unpack[ServiceOptions]) -> TranscriptionProvider:
-    """`base_url` ends with `/v1`. No key variable is read; there are no retries, and no timeouts unless given."""
+    """`base_url` ends with `/v1`. There are no retries, and no timeouts unless given.
+
+    Without `base_url`, it goes to `OPENAI_BASE_URL`, and only then are OpenAI's other variables read.
+    """
     refuse_unknown("openai_compatible_transcription()", options, ServiceOptions.__optional_keys__)
     options["timeouts"] = options.get("timeouts") or _NO_TIMEOUTS
     return _Transcriber(model, options)
@@ -66,7 +71,8 @@ class _Transcriber(TranscriptionProvider):
 
     def __init__(self, model: str, options: ServiceOptions) -> None:
         self.model = model
-        self._service = Service(Host(self.name), options)
+        host = Host(self.name) if options.get("base_url") else replace(OPENAI, name=self.name, base_url=None)
+        self._service = Service(host, options)
 
     async def transcribe(
         self,

@@ -5,7 +5,10 @@ from ._chat import ChatCompletions, Dialect
 
 _HOST = Host("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",))
 _DIALECT = Dialect(
-    effort=lambda effort: {"reasoning": {"effort": effort}}, strict=True, cache_control_models="^~?anthropic/"
+    effort=lambda effort: {"reasoning": {"effort": effort}},
+    maps_options=True,
+    strict=True,
+    cache_control_models="^~?anthropic/",
 )
 
 
