@@ -263,7 +263,7 @@ def gemini_tier(tier):
     [
         ("openai:gpt-5.4", lambda tier: openai_stream(openai_text("Hi"), service_tier=tier), "flex", 0.5),
         ("openai:gpt-5.4", lambda tier: openai_stream(openai_text("Hi"), service_tier=tier), "priority", 2),
-        ("gemini:gemini-2.5-pro", gemini_tier, "flex", 0.5),
+        ("gemini:gemini-3.8-flash-lite-tts", gemini_tier, "flex", 0.5),
         ("anthropic:claude-opus-4-8", lambda tier: claude_stream(HI, last_usage={"speed": tier}), "fast", 2),
         (
             "anthropic:claude-opus-4-8",

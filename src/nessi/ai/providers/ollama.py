@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.json import Decoder as JsonDecoder
-from msgspec.structs import replace
 
 from .._errors import ProviderError, vendor_error
 from .._framing import Lines
@@ -105,12 +104,11 @@ class _Ollama(HttpProvider):
 
 
 class _Checked(_Ollama):
-    """Sends a model no images that it would not see, and no effort if it cannot think."""
+    """Sends a model no images that it would not see."""
 
     def __init__(self, model: str, host: Host, **options: Unpack[ProviderOptions]) -> None:
         super().__init__(model, host, **options)
         self._sees: bool | None = None if options.get("media_types") is None else True
-        self._thinks = True
         options["media_types"] = ()
         self._text_only = _Ollama(model, host, **options)
 
@@ -118,19 +116,9 @@ class _Checked(_Ollama):
         if self._sees is None and has_file(reply.request.messages, "image/"):
             self._sees = await self._has_vision()
         answer = self._text_only.answer if self._sees is False else super().answer
-        while True:
-            if not self._thinks:
-                reply.request = replace(reply.request, reasoning_effort=None)
-            try:
-                async with aclosing(answer(reply)) as reads:
-                    async for _ in reads:
-                        yield
-                return
-            except ProviderError as error:
-                if not (reply.request.reasoning_effort and "does not support thinking" in error.message):
-                    raise
-                self._thinks = False
-                reply.retry(error.issue, 0)
+        async with aclosing(answer(reply)) as reads:
+            async for _ in reads:
+                yield
 
     async def _has_vision(self) -> bool | None:
         """None if the server, or the model, is not there yet. Old servers and gateways do not tell, and are trusted."""
