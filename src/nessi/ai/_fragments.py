@@ -31,7 +31,7 @@ def _objects(text: str) -> list[Reading]:
     """A text that is nothing but JSON objects, taken apart. No text and `null` stand for no arguments."""
     objects: list[Reading] = []
     text = text.strip() or "null"
-    at, scan = 0, json.JSONDecoder().raw_decode
+    at, scan = 0, json.JSONDecoder(strict=False).raw_decode
     while at < len(text):
         try:
             _, end = scan(text, at)

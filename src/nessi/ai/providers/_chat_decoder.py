@@ -57,12 +57,16 @@ class _Choice(Struct, gc=False):
 class _Chunk(Struct, gc=False):
     choices: list[_Choice | None] | None = None
     usage: Any = None
-    service_tier: Any = None
     x_groq: Any = None
     error: Any = None
 
 
+class _Tier(Struct, gc=False):
+    service_tier: Any = None  # in every chunk, but read only from those with usage
+
+
 _CHUNK = JsonDecoder(_Chunk)
+_TIER = JsonDecoder(_Tier)
 
 
 class ChatDecoder(Decoder):
@@ -70,7 +74,6 @@ class ChatDecoder(Decoder):
         super().__init__(reply)
         reply.expect_think_tags()
         self._is_whole = False
-        self._tier: object = None
         self._at_index: dict[object, tuple[str, Draft]] = {}
         self._with_id: dict[str, Draft] = {}
         self._latest: Draft | None = None
@@ -88,13 +91,12 @@ class ChatDecoder(Decoder):
             self._finish(None)
             return
         chunk = decode(data, _CHUNK, self.reply.halves)
-        self._tier = chunk.service_tier or self._tier
         if chunk.x_groq:
-            self._usage(_at(chunk.x_groq, "usage"))
+            self._usage(_at(chunk.x_groq, "usage"), data)
             if why := _at(chunk.x_groq, "error"):
                 raise vendor_error(encode({"error": why}))
         if chunk.usage:
-            self._usage(chunk.usage)
+            self._usage(chunk.usage, data)
         if chunk.error or (chunk.choices is None and _is_bare_error(data)):
             raise vendor_error(data)
         for choice in chunk.choices or ():
@@ -115,7 +117,7 @@ class ChatDecoder(Decoder):
             if delta:
                 self._delta(delta)
             if choice.usage:
-                self._usage(choice.usage)
+                self._usage(choice.usage, data)
             if choice.error:
                 raise vendor_error(encode(choice.error))
             if choice.finish_reason:
@@ -269,7 +271,7 @@ class ChatDecoder(Decoder):
             return draft if arguments.strip("{} ") or not draft.has_whole_arguments else None
         return None if _opens_another(draft, arguments or "{", "") else draft
 
-    def _usage(self, usage: Any) -> None:
+    def _usage(self, usage: Any, chunk: bytes) -> None:
         if not isinstance(usage, dict) or _COUNTS.isdisjoint(usage):
             return
         input = _count(usage, "prompt_tokens", "input_tokens")
@@ -296,7 +298,7 @@ class ChatDecoder(Decoder):
             cache_write=cache_write,
             reasoning=min(reasoning, output),
             cache_write_1h=min(_count(lifetimes, "ephemeral_1h_input_tokens"), cache_write),
-            service_tier=service_tier(self._tier),
+            service_tier=service_tier(decode(chunk, _TIER).service_tier),
         )
 
 

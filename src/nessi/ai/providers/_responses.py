@@ -196,14 +196,22 @@ class _Event(Struct, gc=False):
     type: str = ""
     delta: Any = None
     output_index: int | None = None
-    item_id: Raw = Raw()  # only calls need it
-    arguments: Any = None
     summary_index: int | None = None
     item: Raw = Raw()
     response: Raw = Raw()
     error: Any = None
 
 
+class _Arguments(Struct, gc=False):
+    """Apart from `_Event`, so that deltas of text do not pay for these fields."""
+
+    delta: Any = None
+    output_index: int | None = None
+    item_id: Any = None
+    arguments: Any = None
+
+
+_ARGUMENTS = json.Decoder(_Arguments)
 _EVENT = json.Decoder(_Event)
 _RESPONSE = json.Decoder(_Response)
 _TYPED = json.Decoder(_Typed)
@@ -258,7 +266,7 @@ class _Decoder(Decoder):
             )
             self._write(output, field, event.summary_index, event.delta)
         elif event.type.startswith("response.function_call_arguments."):
-            self._arguments(event)
+            self._arguments(decode(data, _ARGUMENTS))
         elif event.type == "error" or (event.error and not event.type):
             raise vendor_error(data)
         elif event.type == "response.output_item.added":
@@ -315,9 +323,8 @@ class _Decoder(Decoder):
                 self.reply.write(draft, fragment)
         return output
 
-    def _arguments(self, event: _Event) -> None:
-        item_id = decode(bytes(event.item_id)) if event.item_id else None
-        output = self._find(_Item("function_call", str(item_id)), event.output_index)
+    def _arguments(self, event: _Arguments) -> None:
+        output = self._find(_Item("function_call", str(event.item_id)), event.output_index)
         if not (output and output.draft):
             self._strays.setdefault(event.output_index, []).append(_text(event.delta or event.arguments))
         elif event.delta is not None:
