@@ -30,6 +30,12 @@ class _Untitled(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
+    def decimal_schema(self, schema: Any) -> dict[str, Any]:
+        """Marked, so that its digits are kept where those of a float need not be."""
+        marked = super().decimal_schema(schema)
+        marked.get("anyOf", [marked])[-1]["format"] = "decimal"
+        return marked
+
 
 def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
     return adapter.json_schema(schema_generator=_Untitled)

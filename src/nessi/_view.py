@@ -81,7 +81,7 @@ class View:
         for index in range(len(messages) - 1, max(self._conversation.measured_from - self.offset, 0) - 1, -1):
             message = messages[index]
             if isinstance(message, AssistantMessage) and message.usage and message.usage.input:
-                return message.usage.input + estimate_tokens(messages[index:])
+                return (message.usage.context or message.usage.input) + estimate_tokens(messages[index:])
         return estimate_tokens(messages, options)
 
     def _shorten(self, message: ToolResultMessage) -> Message:

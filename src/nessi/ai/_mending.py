@@ -11,12 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any
 
 from ._json import decode
 from ._portable import from_text
-from ._shapes import ANNOTATIONS, TYPES, Reader, Shape, TooLarge, type_of
+from ._shapes import TYPES, Reader, Shape, TooLarge, type_of
 
 _ENVELOPES = ("arguments", "parameters", "args", "input", "properties")
 _PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"  # how its pattern starts, in the versions that have one
@@ -49,13 +48,6 @@ class _Place:
             each.get("format") == "decimal" or str(each.get("pattern")).startswith(_PYDANTIC_DECIMAL)
             for each in strings
         )
-        # Other versions of pydantic write no more than this for a Decimal.
-        self._may_be_decimal = any(
-            first.types == ("number", "integer")
-            and second.types == ("string",)
-            and second.keywords.keys() <= {*ANNOTATIONS}
-            for first, second in pairwise(shapes)
-        )
 
     def mend(self, value: Any) -> Any:
         """The value itself, and no copy, if there is nothing to mend."""
@@ -86,7 +78,7 @@ class _Place:
 
     def _mend_number(self, number: float | Decimal) -> Any:
         is_integer = "integer" in self._types and "number" not in self._types
-        if not (self._is_decimal or self._may_be_decimal or is_integer):
+        if not (self._is_decimal or is_integer):
             return number
         if isinstance(number, float):
             if is_integer and abs(number) < 2**53:
@@ -95,10 +87,7 @@ class _Place:
         if is_integer:
             return int(number) if number.adjusted() < 309 and number == number.to_integral() else number
         kept = Decimal(repr(float(number)))
-        if self._is_decimal:
-            is_kept = "number" in self._types and kept.as_tuple() == number.as_tuple()
-        else:
-            is_kept = kept == number
+        is_kept = "number" in self._types and kept.as_tuple() == number.as_tuple()
         return number if is_kept else format(number, "f" if abs(number.adjusted()) < 309 else "")
 
     def _mend_object(self, value: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from .._messages import File, Text, ToolCall, Usage
 from .._repair import Round, Rules
 from .._reply import Reply
 from .._request import Options, ResponseFormat, has_file, result_text
+from .._schema import object_schema
 from ._chat import MISTRAL_BRIDGE, MISTRAL_MODELS, files_of, function_tools
 
 _THINK_LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}
@@ -69,7 +70,7 @@ class _Ollama(HttpProvider):
             "truncate": False,
             "shift": False,
             "think": _THINK_LEVELS.get(effort, effort) if effort else None,
-            "format": options.response_format and options.response_format.schema,
+            "format": options.response_format and object_schema(options.response_format.schema),
             "tools": function_tools(options.tools),
             "options": {name: value for name, value in model_options.items() if value is not None},
             "messages": [{"role": "system", "content": system}] if system else [],
