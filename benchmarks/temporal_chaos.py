@@ -30,8 +30,9 @@ class Model(WritingProvider):
 
     name = model = "model"
 
-    async def answer(self, reply):
-        for message in reply.request.messages:
+    async def send(self, request, outlet):
+        reply = outlet.begin(self, request)
+        for message in request.messages:
             if isinstance(message, nessi.ToolResultMessage):
                 tool = None
             elif isinstance(message, nessi.UserMessage) and not message.text.startswith("Note"):
@@ -39,13 +40,14 @@ class Model(WritingProvider):
         reply.sent, draft = True, reply.start("text")
         for _ in range(int(words)):
             reply.write(draft, " word")
-            yield
+            await outlet.flush()
             await asyncio.sleep(float(delay))
         reply.end(draft)
         if tool:
             reply.write(draft := reply.start("tool_call", "", tool), "{}")
             reply.end(draft)
         reply.finish_reason = "stop"
+        return outlet.finish()
 
 
 async def work(ctx: nessi.ToolContext) -> str:

@@ -38,8 +38,9 @@ class Paced(WritingProvider):
         self.options = options
         self.all_open = asyncio.Barrier(options.streams)
 
-    async def answer(self, reply):
-        last = reply.request.messages[-1]
+    async def send(self, request, outlet):
+        reply = outlet.begin(self, request)
+        last = request.messages[-1]
         if last.role == "user" and last.text == "flood":
             draft = reply.start("tool_call", "", "flood")
         else:
@@ -50,9 +51,10 @@ class Paced(WritingProvider):
             for number in range(self.options.deltas):
                 await asyncio.sleep(start + (number + offset) / self.options.rate - time.monotonic())
                 reply.write(draft, f"{number}@{time.time():.4f} ")
-                yield
+                await outlet.flush()
         reply.end(draft)
         reply.usage, reply.finish_reason = Usage(1, 1), "stop"
+        return outlet.finish()
 
 
 def run_server(options):

@@ -12,7 +12,7 @@ import msgspec
 import nessi
 from nessi import ai
 from nessi._structured import OutputType
-from nessi.ai._framing import Lines, ServerSentEvents
+from nessi.ai import Lines, ServerSentEvents
 from tests.support import protocols, server
 from tests.support.outside import ROOT
 
@@ -41,8 +41,8 @@ def check_framing(framing, data):
 def check_decoder(provider, data):
     """As a stream and as a whole body: only expected errors, and a reply that can be stored and sent back."""
     for is_whole in False, True:
-        reply = ai.Reply(ai.Request(messages=[]))
-        reply.origin = "fuzz"
+        outlet = ai.Outlet()
+        reply = outlet.begin(provider, ai.Request(messages=[]))
         decoder = provider.decoder(reply)
         try:
             if is_whole:
@@ -52,17 +52,17 @@ def check_decoder(provider, data):
                 for frame in framer.feed(data) + framer.flush():
                     decoder.frame(frame)
         except (ai.ProviderError, msgspec.DecodeError):  # the transport turns the second into the first
-            reply.close(interrupted=True)
+            message = outlet.close(None)
         else:
-            reply.close()
+            message = outlet.close(outlet.finish())
         starts, ends = (
             sorted(event.block_id for event in reply.events if event.type == type)
             for type in ("block_start", "block_end")
         )
         assert starts == ends
-        if reply.message:
-            stored = ai.from_json(ai.to_json(reply.message), ai.Message)
-            _, *rest = ai.repair([ai.UserMessage("Hi"), stored], provider.rules, "fuzz")
+        if message:
+            stored = ai.from_json(ai.to_json(message), ai.Message)
+            _, *rest = ai.repair([ai.UserMessage("Hi"), stored], provider.rules, outlet.origin)
             if rest:
                 ai.to_json(provider.messages(ai.Round(rest[0].content, [], [ai.Text("Hi")])))
 

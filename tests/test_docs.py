@@ -17,8 +17,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
 
 
+RELEASED = sorted((ROOT / "tests" / "released").glob("*/*.md"))
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES + RELEASED if BLOCK.search(page.read_text())],
+    ids=lambda page: str(page.relative_to(ROOT)),
 )
 async def test_examples_run(page, tmp_path, monkeypatch):
     module, text = types.ModuleType("example"), page.read_text()

@@ -30,3 +30,18 @@ def test_extras_use_only_public_names(layer):
     for module, name in foreign:
         assert module in PUBLIC
         assert name is None or f"{module}.{name}" in PUBLIC or name in importlib.import_module(module).__all__
+
+
+@pytest.mark.parametrize(
+    ("files", "foreign", "allowed"),
+    [
+        (["_*/**/*.py", "*.py"], "nessi.ai.", ["nessi.ai._for_loops"]),
+        (["stores/*.py"], "nessi.", ["nessi.stores", "nessi._base", "nessi.records"]),
+    ],
+    ids=["core", "stores"],
+)
+def test_private_names_cross_packages_only_from_their_shared_home(files, foreign, allowed):
+    paths = [path for pattern in files for path in SOURCE.glob(pattern)]
+    used = {module for path in paths for module, _ in imports(path) if module.startswith(foreign)}
+    assert used
+    assert [module for module in used if not module.startswith(tuple(allowed))] == []

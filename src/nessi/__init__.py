@@ -5,11 +5,20 @@ from typing import TYPE_CHECKING
 
 from ._agent import Agent
 from ._aggregate import Aggregate, CallSummary, Timing, TurnSummary
-from ._callbacks import settled
+from ._base.callbacks import settled
+from ._base.json import from_json, to_json
+from ._base.sync import wait
 from ._coalesce import coalesce
-from ._context import LoopContext, Question, ToolContext
-from ._credits import Budget, Credits
-from ._errors import LoopError, SessionBusy, StoreConflict, StoreError, StructuredOutputError, ToolError
+from ._context import Budget, Credits, LoopContext, Question, ToolContext
+from ._errors import (
+    LoopError,
+    SessionBusy,
+    StoreConflict,
+    StoreError,
+    StoreTimeout,
+    StructuredOutputError,
+    ToolError,
+)
 from ._events import (
     Answer,
     ApprovalResponse,
@@ -29,14 +38,15 @@ from ._events import (
     TurnEnd,
     TurnStart,
 )
-from ._input import Input, checked_answer, checked_input
-from ._loop import Loop
+from ._log.snapshot import Snapshot, State, StoredCall, StoredLoop
+from ._log.store import MemoryStore, Store
+from ._loop.handle import Loop
+from ._loop.input import Input, checked_answer, checked_input
+from ._loop.settings import CompactionContext, Summary
+from ._loop.summarize import summarize
 from ._observe import LoopStep, RequestStep, Step, ToolStep, observe
-from ._settings import CompactionContext, Summary
-from ._store import MemoryStore, State, Store, StoredLoop
 from ._structured import Structured, StructuredMeta
-from ._summarize import summarize
-from ._tools import Tool, ToolLike, client_tool, tool
+from ._tools.definition import Tool, ToolLike, client_tool, tool
 from .ai import (
     AssistantMessage,
     Block,
@@ -58,9 +68,6 @@ from .ai import (
     UsageEvent,
     UserMessage,
     aclose,
-    from_json,
-    to_json,
-    wait,
 )
 from .records import FORMAT_VERSION, Record
 
@@ -102,6 +109,7 @@ __all__ = [
     "RequestStep",
     "Retry",
     "SessionBusy",
+    "Snapshot",
     "State",
     "Steer",
     "SteerApplied",
@@ -109,6 +117,8 @@ __all__ = [
     "Store",
     "StoreConflict",
     "StoreError",
+    "StoreTimeout",
+    "StoredCall",
     "StoredLoop",
     "Structured",
     "StructuredMeta",

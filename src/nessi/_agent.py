@@ -4,22 +4,20 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from . import ai
-from ._callbacks import settled
-from ._context import LoopContext
-from ._credits import Credits
-from ._input import Input, checked_input
-from ._lifecycle import Compacting, Conversing
-from ._loop import Loop
-from ._run import Run
-from ._settings import AgentOptions, RunOptions, Settings
-from ._store import Store
+from ._base.callbacks import settled
+from ._base.checks import refuse_unknown
+from ._base.json import scrub
+from ._context import Credits, LoopContext
+from ._log.store import Store
+from ._loop.handle import Loop
+from ._loop.input import Input, checked_input
+from ._loop.lifecycle import Answering, Compacting
+from ._loop.settings import AgentOptions, RunOptions, Settings
+from ._loop.summarize import WHEN_REFUSED, summarize
+from ._loop.turns import Goal
 from ._structured import Extraction, Structured
-from ._summarize import DEFAULT, summarize
-from ._tools import ToolLike
-from ._turns import Goal
+from ._tools.definition import ToolLike
 from .ai import Provider, UserMessage
-from .ai._json import scrub
-from .ai._keywords import refuse_unknown
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -36,7 +34,7 @@ class Agent(Settings):
         refuse_unknown("Agent()", options, AgentOptions.__optional_keys__)
         if cast(object, options.get("compactor")) is summarize:
             raise TypeError("summarize makes the compactor, so call it: compactor=nessi.summarize().")
-        options.setdefault("compactor", DEFAULT)
+        options.setdefault("compactor", WHEN_REFUSED)
         super().__init__(provider=ai.provider(provider) if isinstance(provider, str) else provider, **options)
 
     def replace(self, *, provider: Provider | str | None = None, **options: Unpack[AgentOptions]) -> Self:
@@ -60,7 +58,7 @@ class Agent(Settings):
 
     def run(self, input: Input | None = None, **options: Unpack[RunOptions]) -> Loop:
         """A loop that answers `input`, or without input resumes the conversation. Iterate or await it."""
-        return Loop(Conversing(Run(self, _checked(options)), _message(input), _AN_ANSWER))
+        return Loop(Answering(self, _checked(options), _message(input), _AN_ANSWER))
 
     async def structured(
         self,
@@ -78,7 +76,7 @@ class Agent(Settings):
     ) -> Loop:
         """A loop that only runs the compactor, or `summarize()` if the agent has none."""
         options = RunOptions(store=store, loop_id=loop_id, deps=deps, credits=credits)
-        return Loop(Compacting(Run(self, _checked(options)), self.compactor or DEFAULT))
+        return Loop(Compacting(self, _checked(options)))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"An Agent is immutable. Use agent.replace({name}=...).")

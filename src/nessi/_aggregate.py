@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
+from ._base.json import Data
 from .ai import AssistantMessage, Issue, Usage
-from .ai._messages import Data
 
 
 class Timing(Struct, frozen=True, rename="camel"):

@@ -1,12 +1,11 @@
-"""What tools and callbacks are told."""
+"""What tools and callbacks are given."""
 
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from ._credits import Credits
+from ._base.callbacks import MaybeAwaitable
 from ._errors import ToolError
 from ._events import Answer, ApprovalResponse, RequestKind, ToolResult
 from .ai import Message, Provider
@@ -20,7 +19,32 @@ else:
 
 _NO_DEPS: Any = None
 
-inside_tool = ContextVar("inside_tool", default=False)
+
+class Credits(Protocol):
+    """What a loop spends. It starts no model request unless `remaining()` is above zero."""
+
+    def remaining(self) -> MaybeAwaitable[float]: ...
+
+    def deduct(self, amount: float, request_id: str, /) -> MaybeAwaitable[object]:
+        """Charge for one request. No other request, in any conversation, has this id."""
+
+
+class Budget:
+    """Credits in memory, which loops in any thread may share."""
+
+    def __init__(self, credits: float) -> None:
+        self._remaining = credits
+        self._lock = threading.Lock()
+
+    def remaining(self) -> float:
+        return self._remaining
+
+    def deduct(self, amount: float, request_id: str = "") -> None:
+        with self._lock:
+            self._remaining -= amount
+
+    def __repr__(self) -> str:
+        return f"Budget({self._remaining})"
 
 
 class Cancelled(threading.Event):

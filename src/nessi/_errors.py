@@ -1,11 +1,15 @@
 """The loop's exceptions. `nessi.ai._errors` draws the whole tree."""
 
+import logging
+import os
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from ._aggregate import Aggregate
 from ._events import LoopEnd
 from .ai import File, NessiError
+
+logger = logging.getLogger("nessi")
 
 StructuredErrorCode: TypeAlias = Literal[
     "invalid_output", "truncated", "unsupported_tool", "max_turns", "aborted", "loop_failed"
@@ -57,3 +61,14 @@ class SessionBusy(StoreError):
 
 class StoreConflict(StoreError):
     """An append found the log at another length than expected, or its writer has lost the claim."""
+
+
+class StoreTimeout(StoreError):
+    """The store has waited for its database as long as it will, so the loop does not try to read back."""
+
+
+def safe_text(error: BaseException) -> str:
+    """For events, which may reach a browser: the text of the application's exceptions may hold secrets."""
+    if isinstance(error, NessiError):
+        return str(error)
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__

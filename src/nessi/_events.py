@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from msgspec import field
 
 from ._aggregate import Aggregate
-from .ai import AssistantMessage, BaseEvent, File, StreamEvent
-from .ai._messages import Data
+from ._base.json import Data
+from .ai import AssistantMessage, BaseEvent, File, Issue, StreamEvent
 
 EndReason: TypeAlias = Literal[
     "stop", "paused", "aborted", "max_turns", "no_credits", "context_overflow", "error"
@@ -94,6 +94,8 @@ class LoopEnd(BaseEvent, frozen=True, tag="loop_end"):
     text: str
     pending: Sequence[ToolActionRequest]
     undelivered: Sequence[str]
+    error: Issue | None = None
+    """The issue that ended the loop, if one did."""
 
 
 Event: TypeAlias = (

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ._events import LoopEnd
-from .ai import Issue, Provider, Reply, ToolCall, ToolResultMessage, ToolSpec, UserMessage
+from .ai import (
+    AssistantMessage,
+    Issue,
+    Provider,
+    Request,
+    ToolCall,
+    ToolResultMessage,
+    ToolSpec,
+    Usage,
+    UserMessage,
+)
 
 
 @dataclass(slots=True)
@@ -21,10 +31,14 @@ class LoopStep:
 
 @dataclass(slots=True)
 class RequestStep:
-    """A model request with its retries. `reply` has the `request`, and later the `message` and usage."""
+    """A model request with its retries. `origin` is the "name:model" that answered, as after a fallback."""
 
     provider: Provider
-    reply: Reply
+    request: Request
+    message: AssistantMessage | None = None
+    usage: Usage | None = None
+    failure: Issue | None = None
+    origin: str | None = None
 
 
 @dataclass(slots=True)

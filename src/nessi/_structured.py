@@ -6,20 +6,20 @@ from functools import lru_cache
 from typing import Any, Generic, Literal, TypeVar
 
 from ._aggregate import Aggregate
-from ._callbacks import settled
+from ._base.callbacks import settled
+from ._base.json import encode, to_json
 from ._context import LoopContext, ToolContext
-from ._conversation import Conversation
 from ._errors import LoopError, StructuredErrorCode, StructuredOutputError, ToolError
 from ._events import LoopEnd, Steer
-from ._extract import extract_json
-from ._lifecycle import Conversing
-from ._loop import Loop
-from ._run import Run
-from ._settings import RunOptions, Settings
-from ._tools import Tool, ToolLike, Toolset
-from ._turns import Goal, ask_steering
-from .ai import AssistantMessage, ResponseFormat, UserMessage, to_json
-from .ai._json import encode
+from ._log.conversation import Conversation
+from ._loop.handle import Loop
+from ._loop.inbox import ask_steering
+from ._loop.lifecycle import Answering
+from ._loop.settings import RunOptions, Settings
+from ._loop.turns import Goal
+from ._tools.definition import Tool, ToolLike, Toolset
+from ._tools.extract import extract_json
+from .ai import AssistantMessage, ResponseFormat, UserMessage
 
 T = TypeVar("T")
 SUBMIT = "submit_result"
@@ -46,7 +46,7 @@ class OutputType:
     def __init__(self, annotation: Any) -> None:
         from pydantic import TypeAdapter
 
-        from ._signature import schema_of
+        from ._tools.signature import schema_of
 
         self._adapter: TypeAdapter[Any] = TypeAdapter(annotation)
         schema = schema_of(self._adapter)
@@ -63,7 +63,7 @@ class OutputType:
         """Raises `ValueError`, saying what is wrong."""
         from pydantic import ValidationError
 
-        from ._signature import explain
+        from ._tools.signature import explain
 
         if self._is_wrapped and isinstance(value, dict) and value.keys() == {_WRAPPER}:
             value = value[_WRAPPER]
@@ -96,10 +96,12 @@ class Extraction:
         self._is_native = not self._uses_tools and agent.provider.supports_format(self._format)
 
     async def result(self, input: UserMessage | None) -> Structured[Any]:
-        run = self._run = Run(self._variant(), self._options | RunOptions(steering=self._steering))
         goal = Goal(self._is_over, self._format if self._is_native else None)
+        run = self._run = Answering(
+            self._variant(), self._options | RunOptions(steering=self._steering), input, goal
+        )
         try:
-            end = await Loop(Conversing(run, input, goal))
+            end = await Loop(run)
         except LoopError as error:
             if isinstance(run.cause, StructuredOutputError):
                 raise _error(error.result, run.cause.code, str(run.cause)) from None
@@ -141,6 +143,7 @@ class Extraction:
         submit = Tool.from_schema(
             self._type.schema, self._submit, name=SUBMIT, description=description, idempotent=True
         )
+        submit.schema_check = None
         return [*members, submit]
 
     async def _submit(self, args: dict[str, Any], ctx: ToolContext[Any]) -> str:
@@ -199,7 +202,7 @@ class Extraction:
         mode: Literal["native", "fallback", "repair", "tool_loop"]
         if self._uses_tools:
             mode = "tool_loop"
-        elif f"{end.loop_id}:repair" in self._run.conversation.steering_ids:
+        elif f"{end.loop_id}:repair" in self._run.journal.conversation.steering_ids:
             mode = "repair"
         else:
             mode = "native" if self._is_native else "fallback"

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, assert_never
 from urllib.parse import urlsplit
 
 import nessi
-from nessi.ai import Provider, Reply, needs_extra, result_text
+from nessi.ai import Provider, needs_extra, result_text
 
 with needs_extra("otel"):
     from opentelemetry import metrics, trace
@@ -97,7 +97,7 @@ class _Telemetry:
             case nessi.LoopStep():
                 return self._loop(step)
             case nessi.RequestStep():
-                return self._request(step.provider, step.reply)
+                return self._request(step)
             case nessi.ToolStep():
                 return self._tool(step)
             case _:
@@ -136,16 +136,15 @@ class _Telemetry:
             # No usage here: a resumed or repeated loop's aggregate holds requests that earlier spans reported.
             operation.set({"nessi.loop.end_reason": end.reason})
             if end.reason not in ("stop", "paused", "aborted"):
-                causes = [issue for issue in end.aggregate.issues if issue.reason != "left_out"]
-                issue = causes[-1] if end.reason == "error" and causes else None
+                issue = end.error if end.reason == "error" else None
                 operation.fail(issue.kind if issue else end.reason, issue.message if issue else None)
             if operation.shows_content and end.reason == "stop":
                 answer = nessi.AssistantMessage([nessi.Text(end.text)])
                 operation.set({"gen_ai.output.messages": _output(answer, "stop")})
 
     @contextmanager
-    def _request(self, provider: Provider, reply: Reply) -> Iterator[None]:
-        request = reply.request
+    def _request(self, step: nessi.RequestStep) -> Iterator[None]:
+        provider, request = step.provider, step.request
         with self._operation("chat", provider.model, _model(provider) | _address(provider)) as operation:
             operation.set(
                 {
@@ -159,23 +158,24 @@ class _Telemetry:
             try:
                 yield
             finally:  # an interrupted request has used tokens too
-                self._report_reply(operation, reply)
+                self._report_reply(operation, step)
 
-    def _report_reply(self, operation: _Operation, reply: Reply) -> None:
+    def _report_reply(self, operation: _Operation, step: nessi.RequestStep) -> None:
         # After a fallback, another vendor has answered than the one that was asked.
-        vendor = _vendor(reply.origin.partition(":")[0]) if reply.origin else None
-        operation.label({"gen_ai.provider.name": vendor, "gen_ai.response.model": reply.model})
-        if usage := reply.total_usage:
+        if step.origin:
+            vendor, _, model = step.origin.partition(":")
+            operation.label({"gen_ai.provider.name": _vendor(vendor), "gen_ai.response.model": model})
+        if usage := step.usage:
             operation.set(_usage(usage))
             if not usage.estimated:  # the conventions allow no guesses in this metric
                 self._tokens.record(usage.input, operation.labels | {"gen_ai.token.type": "input"})
                 self._tokens.record(usage.output, operation.labels | {"gen_ai.token.type": "output"})
-        if reply.finish_reason:
-            reason = _FINISH_REASONS.get(reply.finish_reason, reply.finish_reason)
-            operation.set({"gen_ai.response.finish_reasons": [reason]})
-            if operation.shows_content and reply.message:
-                operation.set({"gen_ai.output.messages": _output(reply.message, reason)})
-        if issue := reply.failure:
+        ending = (step.message and step.message.stop_reason) or ("error" if step.failure else "interrupted")
+        reason = _FINISH_REASONS.get(ending, ending)
+        operation.set({"gen_ai.response.finish_reasons": [reason]})
+        if operation.shows_content and step.message:
+            operation.set({"gen_ai.output.messages": _output(step.message, reason)})
+        if issue := step.failure:
             operation.fail(str(issue.status or issue.kind), issue.message)
 
     @contextmanager

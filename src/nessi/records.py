@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from ._events import Answer, EndReason, ToolActionRequest
 from .ai import AssistantMessage, Issue, Message, ToolResultMessage, Usage, UserMessage
-from .ai._omissions import Omission
+from .ai._for_loops import Omission
 
 FORMAT_VERSION = 1
 
@@ -35,7 +35,7 @@ class _Record(Struct, kw_only=True, rename="camel", omit_defaults=True):
     at: float = 0
     """Seconds since 1970."""
     writer: str = ""
-    """Random for each run, which can so tell its own record from a rival's equal one."""
+    """A random id for each run. After a failed write, the run uses it to check whether its record was saved."""
     issues: Sequence[Issue] = ()
     """Those reported since the record before."""
 

@@ -1,6 +1,7 @@
 """Whatever was stored, each adapter sends what its vendor accepts."""
 
 import base64
+import contextlib
 import copy
 import json
 import random
@@ -23,7 +24,6 @@ from nessi.ai import (
     UserMessage,
     repair,
 )
-from nessi.ai._request import History
 from tests.support import vendor_rules as rules
 from tests.support.protocols import PDF, PNG, WEATHER, body_sent
 from tests.support.server import Server, document
@@ -134,12 +134,16 @@ async def test_any_history_makes_a_request_that_the_vendor_accepts(target, serve
 async def test_a_growing_history_gives_the_bytes_of_a_fresh_one(target, server):
     provider = connect(target, server)
     for seed in range(25):
-        history, rng = History(), random.Random(seed)
+        history, rng, memo = [], random.Random(seed), {}
         for message in random_history(seed, TARGETS[target][0]):
             history.append(message)
             if rng.random() < 0.7 and not has_new_file(history):
                 options = {"system_prompt": rng.choice([None, "Be brief."])}
-                grown = await body_sent(provider, server, history, **options)
+                if rng.random() < 0.2:  # as middleware might
+                    history[rng.randrange(len(history))] = UserMessage("Edited.")
+                with contextlib.suppress(ai.ProviderError):
+                    await provider.send(ai.Request(messages=history, **options), ai.Outlet(memo=memo))
+                grown = server.requests[-1].body
                 assert grown == await body_sent(provider, server, list(history), **options)
 
 

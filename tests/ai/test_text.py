@@ -151,12 +151,13 @@ FAILED = {"message": "The call is invalid.", "type": "invalid_request_error", "c
 
 
 @every_protocol
-async def test_a_call_that_the_vendor_rejects_inside_a_stream_is_a_malformed_call(factory):
+async def test_a_call_that_the_vendor_rejects_inside_a_stream_has_a_reason_of_its_own(factory):
     frame = {"type": "error", "error": FAILED}
     response = (
         Response([json.dumps(frame).encode() + b"\n"], headers={})
         if factory is ai.ollama
         else stream([frame])
     )
-    answer, _ = await exchange(factory, "m", response)
-    assert [issue.kind for issue in answer.issues] == ["malformed_tool_call"]
+    with pytest.raises(ai.ProviderError) as caught:
+        await exchange(factory, "m", response)
+    assert caught.value.reason == "tool_use_failed"

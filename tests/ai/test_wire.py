@@ -72,8 +72,6 @@ async def streamed(url, case):
             }
         elif event.type == "issue" and event.issue.kind in ("provider_error", "timeout"):
             found["failure"] = event.issue
-        elif event.type == "issue":
-            found["rejected"] = event.issue
     return found
 
 
@@ -89,10 +87,6 @@ async def test_recorded_response(name, in_pieces):
             streamed(server.url, case) if case["protocol"] in FACTORIES else transcribed(server.url)
         )
 
-    if b"tool_use_failed" in body:  # the vendor's own check of a call
-        assert found["rejected"].kind == "malformed_tool_call" and "failure" not in found
-        assert (expected.get("error_message") or expected["error"]["message"]) in found["rejected"].message
-        return
     if error := expected.pop("error", None):
         assert found["failure"].status == error["status"]
         assert error["message"] in found["failure"].message

@@ -304,9 +304,9 @@ import nessi
 from nessi.testing import Scripted
 
 class Recovering(Scripted):
-    def answer(self, reply):
-        reply.report(nessi.Issue("provider_error", "A result was shortened.", reason="left_out"))
-        return super().answer(reply)
+    def send(self, request, outlet):
+        outlet.report(nessi.Issue("provider_error", "A result was shortened.", reason="left_out"))
+        return super().send(request, outlet)
 
 agent = nessi.Agent(Recovering("Fine"))
 failing = nessi.Agent(Recovering(nessi.ai.ProviderError("The model is down.")))

@@ -231,7 +231,7 @@ async def test_a_callback_that_awaits_something_cancelled_fails_and_is_no_abort(
 
 
 async def test_nothing_follows_the_end_when_a_tool_outlives_its_cancellation(monkeypatch):
-    monkeypatch.setattr("nessi._calls._CANCEL_GRACE", 0.001)
+    monkeypatch.setattr("nessi._loop.calls._CANCEL_GRACE", 0.001)
     release, reported = asyncio.Event(), asyncio.Event()
 
     async def stubborn(ctx: nessi.ToolContext) -> None:

@@ -20,12 +20,14 @@ class Writes(ai.WritingProvider):
     def __init__(self, tool, text):
         self.tool, self.text = tool, text
 
-    async def answer(self, reply):
-        if len(reply.request.messages) == 1:
+    async def send(self, request, outlet):
+        reply = outlet.begin(self, request)
+        if len(request.messages) == 1:
             reply.write(reply.start("tool_call", "c1", self.tool), self.text)
         else:
             reply.write("text", "Done.")
-        yield
+        await outlet.flush()
+        return outlet.finish()
 
 
 class Boat(BaseModel):

@@ -42,7 +42,7 @@ def notes(end):
 async def assert_later_messages_are_not_refused(vendor, server, store):
     vendor.refused, before = 0, len(server.requests)
     assert (await say(vendor, server, store, "Thanks.")).text == "Answered."
-    assert (vendor.refused, len(server.requests) - before) == (0, 1)
+    assert (vendor.refused, sum(each.path != "/api/show" for each in server.requests[before:])) == (0, 1)
 
 
 @pytest.mark.parametrize("filtered", [None, *FILTERED])

@@ -37,19 +37,21 @@ class Model(WritingProvider):
 
     name = model = "model"
 
-    async def answer(self, reply):
-        messages = reply.request.messages
+    async def send(self, request, outlet):
+        reply = outlet.begin(self, request)
+        messages = request.messages
         first, reply.sent = messages[0].text, True
         if first != "stream" and len(messages) == 1:
             reply.write(draft := reply.start("tool_call", "c1", first), "{}")
         else:
             reply.write(draft := reply.start("text"), "Half")
-            yield
+            await outlet.flush()
             if first == "stream":
                 await hold("stream")
             reply.write(draft, " and half")
         reply.end(draft)
         reply.finish_reason = "stop"
+        return outlet.finish()
 
 
 def deps(session):

@@ -26,20 +26,20 @@ class Dictated(Scripted):
         for piece in (*pieces, None) if end else pieces:
             self.pieces.put_nowait(piece)
 
-    async def answer(self, reply):
+    async def send(self, request, outlet):
         if self.unused:
-            async for _ in super().answer(reply):
-                yield
-            return
-        self.requests.append(reply.request)
+            return await super().send(request, outlet)
+        reply = outlet.begin(self, request)
+        self.requests.append(request)
         reply.sent = True
         draft = reply.start("text")
         while (piece := await self.pieces.get()) is not None:
             reply.write(draft, piece)
-            yield
+            await outlet.flush()
             await asyncio.sleep(0)
         reply.end(draft)
         reply.usage, reply.finish_reason = Usage(10, 5), "stop"
+        return outlet.finish()
 
 
 class Server(uvicorn.Server):

@@ -46,9 +46,9 @@ async def official(client):
 
 
 class Recovering(Scripted):
-    def answer(self, reply):
-        reply.report(nessi.Issue("provider_error", "A result was shortened.", reason="left_out"))
-        return super().answer(reply)
+    def send(self, request, outlet):
+        outlet.report(nessi.Issue("provider_error", "A result was shortened.", reason="left_out"))
+        return super().send(request, outlet)
 
 
 def user(text, id="u1"):

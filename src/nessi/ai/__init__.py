@@ -1,5 +1,8 @@
 """Model providers behind one interface: messages in, block events out. Knows nothing of the loop."""
 
+from .._base.checks import needs_extra
+from .._base.json import from_json, to_json
+from .._base.sync import wait
 from ._errors import NessiError, ProviderError, vendor_error
 from ._events import (
     BaseEvent,
@@ -14,11 +17,10 @@ from ._events import (
     StreamEvent,
     UsageEvent,
 )
-from ._extras import needs_extra
-from ._fallback import fallback
-from ._framing import Lines, ServerSentEvents
-from ._http import Decoder, Host, HttpProvider, ProviderOptions, aclose
-from ._json import from_json, to_json
+from ._history.repair import Round, Rules, repair
+from ._http.framing import Lines, ServerSentEvents
+from ._http.provider import Decoder, HttpProvider, ProviderOptions, aclose
+from ._http.service import Host, Timeouts
 from ._messages import (
     AssistantMessage,
     Block,
@@ -34,12 +36,12 @@ from ._messages import (
     Usage,
     UserMessage,
 )
+from ._outlet import Outlet
 from ._prices import dollar_rates
-from ._provider import Completion, EventStream, Provider, WritingProvider
-from ._registry import provider
-from ._repair import Round, Rules, repair
-from ._reply import Draft, Reply
+from ._provider import EventStream, Provider, Wrapper, WritingProvider
+from ._reply.assembly import Draft, Reply
 from ._request import (
+    Completion,
     Options,
     Rates,
     Request,
@@ -49,11 +51,11 @@ from ._request import (
     estimate_tokens,
     result_text,
 )
-from ._sync import wait
-from ._timeouts import Timeouts
+from .providers._fallback import fallback
+from .providers._registry import provider
 from .providers.anthropic import anthropic
 from .providers.gemini import gemini
-from .providers.local import local
+from .providers.local._provider import local
 from .providers.mistral import mistral
 from .providers.ollama import ollama
 from .providers.openai import openai
@@ -89,6 +91,7 @@ __all__ = [
     "Message",
     "NessiError",
     "Options",
+    "Outlet",
     "Part",
     "Provider",
     "ProviderError",
@@ -115,6 +118,7 @@ __all__ = [
     "Usage",
     "UsageEvent",
     "UserMessage",
+    "Wrapper",
     "WritingProvider",
     "aclose",
     "anthropic",

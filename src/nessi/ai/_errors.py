@@ -7,6 +7,7 @@ NessiError
 ├── ToolError                 raised by a tool, for the model to read
 └── StoreError                a store failed
     ├── SessionBusy           another loop holds the conversation
+    ├── StoreTimeout          its database stayed away
     └── StoreConflict         the log is not as long as expected
 
 A caller's mistakes raise `ValueError`, `TypeError` or `RuntimeError`.
@@ -15,9 +16,9 @@ A caller's mistakes raise `ValueError`, `TypeError` or `RuntimeError`.
 import re
 from typing import Any
 
+from .._base.json import decode
+from .._base.limits import ERROR_BODY_BYTES, MB
 from ._events import Issue
-from ._json import decode
-from ._limits import ERROR_BODY_BYTES, MB
 
 
 class NessiError(Exception):

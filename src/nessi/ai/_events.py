@@ -1,10 +1,11 @@
 """The events of one model request. A loop passes them on with its own fields filled in."""
 
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias, TypedDict
 
 from msgspec import field
 
-from ._messages import Block, Data, StopReason, Usage
+from .._base.json import Data
+from ._messages import Block, StopReason, Usage
 
 BlockKind: TypeAlias = Literal["text", "thinking", "tool_call"]
 IssueKind: TypeAlias = Literal[
@@ -87,3 +88,12 @@ class IssueEvent(BaseEvent, frozen=True, tag="issue"):
 
 
 StreamEvent: TypeAlias = BlockStart | BlockDelta | BlockEnd | UsageEvent | Retry | IssueEvent
+
+
+class Scope(TypedDict, total=False):
+    """The fields that say which loop and turn an event belongs to."""
+
+    agent_id: str | None
+    loop_id: str | None
+    turn_id: str | None
+    turn_index: int | None

@@ -5,21 +5,15 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias, final
 
-from msgspec import Struct, field
+from msgspec import field
 from msgspec.structs import force_setattr
 
-from ._limits import FILE_BYTES, MB
+from .._base.json import Data
+from .._base.limits import FILE_BYTES, MB
 
 StopReason: TypeAlias = Literal["stop", "tool_use", "max_tokens", "interrupted", "error"]
 UNFINISHED = ("interrupted", "error")
 """The stop reasons of a reply that did not reach its end."""
-
-
-class Data(Struct, frozen=True, rename="camel", omit_defaults=True):
-    """The base of everything that nessi writes as JSON.
-
-    A default is left out of the JSON, unless it comes from a factory such as `bool`.
-    """
 
 
 class Usage(Data, frozen=True):

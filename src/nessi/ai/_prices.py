@@ -1,8 +1,9 @@
 """List prices and context windows, from the data that ships inside genai-prices. No network call is made."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ._extras import needs_extra
+from .._base.checks import needs_extra
 from ._messages import Usage
 from ._request import Rates
 
@@ -67,3 +68,28 @@ def _find(name: str, model: str) -> "ModelInfo | None":
         return genai_prices.calc_price(genai_prices.Usage(), model, provider_id=_VENDORS[name]).model
     except LookupError:
         return None
+
+
+class Purse:
+    """Prices the providers that have no rates. That is a credit a token, unless credits are money.
+
+    They are once a provider with such rates is seen: in the same fallback, behind a wrapper, or on the same budget.
+    One without rates then costs its list price if that is known, and otherwise what its neighbour costs.
+    """
+
+    _money: Rates | None = None
+
+    def note(self, rates: Rates | None) -> None:
+        if rates and rates is not self._money and is_money(rates):
+            self._money = rates
+
+    def rates_for(self, spec: str) -> Rates:
+        if isinstance(self._money, _ListPrices):
+            with suppress(ValueError):
+                return dollar_rates(spec)
+        return self._money or Rates()
+
+
+def is_money(rates: Rates) -> bool:
+    """No model costs a cent a token, and nobody counts tokens in so small a unit."""
+    return 0 < rates.price(Usage(1, 1)) < 0.01

@@ -1,31 +1,25 @@
-"""The interface of a provider, and the stream that the built-in ones return."""
+"""The one seam between a loop and a model: `await provider.send(request, outlet)`.
 
+A request is a plain value, events go to the outlet as they come, and the reply is returned. `stream` and
+`complete` are that same call. A provider implements either `send` or `stream`, and gets the other.
+"""
+
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
-from typing import Self, Unpack, get_args
+from functools import cached_property
+from typing import ClassVar, Self, Unpack, get_args
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from ._billing import rates_for
+from .._base.sync import iterate
 from ._errors import ProviderError
-from ._events import Issue, StreamEvent, UsageEvent
-from ._messages import AssistantMessage, Message, StopReason, Usage, UserMessage
-from ._recovery import Recovery, Writer
-from ._reply import Reply
-from ._request import History, Rates, Request, RequestOptions, ResponseFormat
-from ._sync import iterate
-
-
-class Completion(Struct, frozen=True):
-    message: AssistantMessage
-    usage: Usage
-    finish_reason: StopReason
-    issues: Sequence[Issue] = ()
-
-    @property
-    def text(self) -> str:
-        return self.message.text
+from ._events import Retry, StreamEvent
+from ._history.recovery import Recovery
+from ._messages import Message, Usage, UserMessage
+from ._outlet import Outlet, Send
+from ._request import Completion, Rates, Request, RequestOptions, ResponseFormat
 
 
 class Provider(ABC):
@@ -42,6 +36,37 @@ class Provider(ABC):
     ) -> AsyncIterator[StreamEvent]:
         """Yield the events of one reply. A failure is the last event, an `issue`."""
 
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
+        """Answer one request, or raise `ProviderError`."""
+        options = {name: getattr(request, name) for name in RequestOptions.__optional_keys__}
+        stream = self.stream(request.messages, **options)
+        if isinstance(stream, EventStream) and not self.rates:  # another provider's, handed on as it is
+            return await stream.send(replace(stream.request, new_messages=request.new_messages), outlet)
+        return await self._relay(stream, request, outlet)
+
+    async def _relay(
+        self, stream: AsyncIterator[StreamEvent], request: Request, outlet: Outlet
+    ) -> Completion:
+        reply = outlet.begin(self, request)
+        reply.sent = True
+        try:
+            async for event in stream:
+                if isinstance(event, Retry):
+                    reply.sent, reply.usage = False, None  # the `usage` event will have all of its attempts
+                    await outlet.retry(event.issue, event.delay)
+                    reply = outlet.begin(self, request)
+                    reply.sent = True
+                else:
+                    reply.relay(event)
+                    await outlet.flush()
+        except ProviderError:
+            reply.sent = reply.has_output
+            raise
+        finally:
+            if isinstance(stream, AsyncGenerator | EventStream):
+                await stream.aclose()
+        return outlet.finish()
+
     def supports_format(self, response_format: ResponseFormat) -> bool:
         """Whether the service can be asked to keep to this schema."""
         return False
@@ -50,55 +75,59 @@ class Provider(ABC):
         self, messages: str | Sequence[Message], **options: Unpack[RequestOptions]
     ) -> Completion:
         """The whole reply, or a `ProviderError`."""
-        reply = Reply(request_of(messages, options))
-        async for _ in _recovering(self.write, reply):
-            reply.events.clear()
-        reply.close()
-        assert reply.message and reply.finish_reason
-        return Completion(reply.message, reply.total_usage or Usage(), reply.finish_reason, reply.issues)
-
-    def write(self, reply: Reply) -> AsyncGenerator[None, None]:
-        """This provider as a `Writer`: how a loop, or a provider that wraps this one, reads `stream`."""
-        request = reply.request
-        self._sign(reply)
-        options = {name: getattr(request, name) for name in RequestOptions.__optional_keys__}
-        stream = self.stream(request.messages, **options)
-        if isinstance(stream, EventStream):
-            reply.request = stream.request  # a wrapper may have changed it
-            return stream.writer(reply)
-        return _relay(stream, reply)
-
-    def _sign(self, reply: Reply) -> None:
-        reply.model, reply.origin = self.model, f"{self.name}:{self.model}"
-        if self.rates or reply.rates:
-            reply.rates = rates_for(reply.origin, self.rates, reply.rates)
+        outlet = Outlet()
+        completion = await _send_alone(self.send, _request_of(messages, options), outlet)
+        return replace(completion, usage=outlet.usage or Usage(), issues=outlet.issues)
 
     def __repr__(self) -> str:
         return f"<{self.name}:{self.model}>"
 
 
 class WritingProvider(Provider):
-    """A provider that writes to a `Reply`, which makes the events for it and passes them on in batches."""
+    """A provider that implements `send`. Its `stream` also works with `for` and `async with`."""
+
+    _streamed_send: ClassVar[Callable[..., Awaitable[Completion]]]
+
+    def __init_subclass__(cls) -> None:
+        # A subclass that changes `stream` instead must be read through it, and its `super().stream` must not recurse.
+        if "send" in vars(cls):
+            cls._streamed_send = cls.send
+        elif "stream" in vars(cls):
+            cls.send = Provider.send  # type: ignore[method-assign]
 
     @abstractmethod
-    def answer(self, reply: Reply) -> AsyncGenerator[None, None]:
-        """See `Writer`."""
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
+        """Write to `outlet.begin(self, request)`, flush after each read, and return `outlet.finish()`."""
 
     def stream(self, messages: str | Sequence[Message], **options: Unpack[RequestOptions]) -> "EventStream":
-        return EventStream(request_of(messages, options), self._answer_as_self)
+        return EventStream(_request_of(messages, options), self._streamed_send)
 
-    def _answer_as_self(self, reply: Reply) -> AsyncGenerator[None, None]:
-        self._sign(reply)
-        return self.answer(reply)
+
+class Wrapper(WritingProvider):
+    """A provider in front of another, whose name, rates, window and formats it has. Override `send`."""
+
+    def __init__(self, provider: Provider) -> None:
+        self.provider = provider
+        self.name, self.model, self.rates = provider.name, provider.model, provider.rates
+
+    @cached_property
+    def context_window(self) -> int | None:  # type: ignore[override]
+        return self.provider.context_window
+
+    def supports_format(self, response_format: ResponseFormat) -> bool:
+        return self.provider.supports_format(response_format)
+
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
+        return await self.provider.send(request, outlet)
 
 
 class EventStream:
     """The events of one reply, for `async for` or `for`. Leaving `async with` ends the request at once."""
 
-    def __init__(self, request: Request, writer: Writer) -> None:
+    def __init__(self, request: Request, send: Send) -> None:
         self.request = request
-        self.writer = writer
-        self._events = _flatten(request, writer)
+        self.send = send
+        self._events = _flatten(request, send)
 
     def __aiter__(self) -> AsyncIterator[StreamEvent]:
         return self._events
@@ -107,7 +136,7 @@ class EventStream:
         return await anext(self._events)
 
     def __iter__(self) -> Iterator[StreamEvent]:
-        return iterate(_batches(self.request, self.writer))
+        return iterate(_batches(self.request, self.send))
 
     async def aclose(self) -> None:
         await self._events.aclose()
@@ -119,10 +148,11 @@ class EventStream:
         await self.aclose()
 
 
-def request_of(messages: str | Sequence[Message], options: RequestOptions) -> Request:
+def _request_of(messages: str | Sequence[Message], options: RequestOptions) -> Request:
     if isinstance(messages, str):
         return Request(messages=[UserMessage(messages)], **options)
-    if not _are_messages(messages):
+    given: object = messages
+    if not (isinstance(given, Sequence) and set(map(type, given)) <= set(get_args(Message))):
         raise TypeError(
             "messages must be a string or a list of UserMessage, AssistantMessage and ToolResultMessage. "
             "from_json(text, list[Message]) reads them from JSON."
@@ -130,49 +160,38 @@ def request_of(messages: str | Sequence[Message], options: RequestOptions) -> Re
     return Request(messages=messages, **options)
 
 
-def _are_messages(value: object) -> bool:
-    if isinstance(value, History):
-        return True  # a loop's own, which must not be walked again each turn
-    return isinstance(value, Sequence) and set(map(type, value)) <= set(get_args(Message))
+async def _send_alone(send: Send, request: Request, outlet: Outlet) -> Completion:
+    """Only a loop has a memo. It recovers from a refusal by itself, and remembers what it found."""
+    return await (Recovery(send).send if outlet.memo is None else send)(request, outlet)
 
 
-def _recovering(writer: Writer, reply: Reply) -> AsyncGenerator[None, None]:
-    """A loop recovers by itself, and remembers what it found."""
-    return writer(reply) if isinstance(reply.request.messages, History) else Recovery(writer).write(reply)
+async def _batches(request: Request, send: Send) -> AsyncGenerator[list[StreamEvent], None]:
+    """`send` runs in a task, which reads on only when the reader has taken its last batch."""
+    batches: asyncio.Queue[list[StreamEvent] | None] = asyncio.Queue()
 
+    def deliver(events: list[StreamEvent]) -> Awaitable[None]:
+        batches.put_nowait(events)
+        return batches.join()
 
-async def _batches(request: Request, writer: Writer) -> AsyncGenerator[list[StreamEvent], None]:
-    reply = Reply(request)
+    outlet = Outlet(deliver)
+    task = asyncio.create_task(_send_alone(send, request, outlet))
+    task.add_done_callback(lambda _: batches.put_nowait(None))
     try:
-        async with aclosing(_recovering(writer, reply)) as reads:
-            async for _ in reads:
-                yield reply.take()
+        while (batch := await batches.get()) is not None:
+            yield batch
+            batches.task_done()
+    finally:
+        if task.cancel():
+            await asyncio.wait([task])
+    try:
+        outlet.close(task.result())
     except ProviderError as error:
-        reply.close(error.issue)
-    else:
-        reply.close()
-    yield reply.take()
+        outlet.close(None, error.issue)
+    yield outlet.take()
 
 
-async def _flatten(request: Request, writer: Writer) -> AsyncGenerator[StreamEvent, None]:
-    async with aclosing(_batches(request, writer)) as batches:
+async def _flatten(request: Request, send: Send) -> AsyncGenerator[StreamEvent, None]:
+    async with aclosing(_batches(request, send)) as batches:
         async for batch in batches:
             for event in batch:
                 yield event
-
-
-async def _relay(stream: AsyncIterator[StreamEvent], reply: Reply) -> AsyncGenerator[None, None]:
-    reply.sent = True
-    earlier = reply.total_usage  # of providers that a fallback tried before this one
-    try:
-        async for event in stream:
-            if isinstance(event, UsageEvent):
-                reply.total_usage = earlier  # the event is the total of this provider's attempts
-            reply.relay(event)
-            yield
-    except ProviderError:
-        reply.sent = reply.has_output
-        raise
-    finally:
-        if isinstance(stream, AsyncGenerator):
-            await stream.aclose()

@@ -1,12 +1,24 @@
-"""What a provider is asked, and what it charges."""
+"""What a provider is asked, what it answers, and what it charges."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ._json import encode
-from ._messages import File, Message, Text, Thinking, ToolCall, ToolResultMessage, Usage
+from .._base.json import encode
+from ._events import Issue
+from ._messages import (
+    AssistantMessage,
+    File,
+    Message,
+    StopReason,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResultMessage,
+    Usage,
+)
 
 CHARS_PER_TOKEN = 4
 _TOKENS_PER_FILE = 1500
@@ -52,24 +64,32 @@ class Options(Struct, frozen=True):
 
 
 class Request(Options, frozen=True, kw_only=True):
+    """A plain value: `request.replace(...)` makes a changed one, which costs no more to send than its change."""
+
     messages: Sequence[Message]
+    new_messages: int = 1
+    """How many at the end are input that the model has not seen, and that is never left out."""
+
+    @property
+    def new_from(self) -> int:
+        return max(len(self.messages) - self.new_messages, 0)
+
+    def replace(self, **changes: Any) -> Self:
+        return replace(self, **changes)
 
 
-class History(list[Message]):
-    """Messages that are only ever appended to, so that a provider may keep its work on them in `cache`."""
+class Completion(Struct, frozen=True):
+    message: AssistantMessage
+    usage: Usage
+    """Retries included."""
+    finish_reason: StopReason
+    issues: Sequence[Issue] = ()
+    """The calls that are not in the message, because they were cut off or malformed."""
+    refusal: str | None = None
 
-    def __init__(self, messages: Iterable[Message] = ()) -> None:
-        super().__init__(messages)
-        self.cache: dict[object, Any] = {}
-        self.new_from = -1
-        """The messages from this index on are input that the model has not seen."""
-
-
-def start_of_new_input(messages: Sequence[Message]) -> int:
-    """Where no loop says otherwise, only the last message can be new."""
-    if isinstance(messages, History) and messages.new_from >= 0:
-        return messages.new_from
-    return len(messages) - 1
+    @property
+    def text(self) -> str:
+        return self.message.text
 
 
 class Rates(Struct, frozen=True):
@@ -97,16 +117,13 @@ class Rates(Struct, frozen=True):
 
 
 def has_file(messages: Sequence[Message], media_type: str) -> bool:
-    """Whether a file's type starts like this. Each message of a loop's history is looked at once."""
-    cache = messages.cache if isinstance(messages, History) else {}
-    seen, found = cache.get(media_type, (0, False))
-    found = found or any(
-        type(part) is File and part.media_type.startswith(media_type)
-        for message in messages[seen:]
-        for part in (message.files if type(message) is ToolResultMessage else message.content)
-    )
-    cache[media_type] = len(messages), found
-    return bool(found)
+    """Whether a file's type starts like this."""
+    for message in messages:
+        if type(message) is not AssistantMessage:
+            for part in message.files if isinstance(message, ToolResultMessage) else message.content:
+                if type(part) is File and part.media_type.startswith(media_type):
+                    return True
+    return False
 
 
 def result_text(result: Any) -> str:

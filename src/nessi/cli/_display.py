@@ -20,7 +20,6 @@ class Display:
         self._terminal = terminal
         self._held = ""  # a carriage return whose line feed may be in the next delta
         self._turn_has_text = False
-        self._problem: nessi.Issue | None = None
 
     @property
     def can_start_over(self) -> bool:
@@ -67,17 +66,15 @@ class Display:
         self._terminal.end_line()
 
     def _note_issue(self, issue: nessi.Issue) -> None:
-        """Whether an issue was fatal shows only at the end. A call's own is in its result."""
+        """The one that ends the loop is shown at its end, and a call's own is in its result."""
         if issue.kind in ("malformed_tool_call", "tool_historical_result_error"):
             self._terminal.brief(issue.message, "yellow")
         elif issue.reason == "left_out":  # the loop has recovered
             self._terminal.note(issue.message, "yellow")
-        elif not issue.call_id:
-            self._problem = issue
 
     def _end(self, end: nessi.LoopEnd) -> None:
-        if self._problem and end.reason in ("stop", "error", "context_overflow"):
-            self._terminal.note(f"{'Error: ' * (end.reason != 'stop')}{self._problem.message}", "red")
+        if end.error:
+            self._terminal.note(f"Error: {end.error.message}", "red")
         elif ending := _ENDINGS.get(end.reason):
             self._terminal.note(ending, "yellow")
         if end.aggregate.turns or end.aggregate.usage.total:

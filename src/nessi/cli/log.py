@@ -1,6 +1,6 @@
 """`nessi log`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -35,26 +35,23 @@ def log(file: Path, conversation: str | None, full: bool, as_json: bool) -> None
             terminal.note(f"{file} holds no conversations.")
         screen = console() if terminal.shows_output else None
         for session in chosen:
-            store = database.session(session.id)
-            loops = nessi.wait(store.loops())
+            snapshot = nessi.wait(database.session(session.id).snapshot())
             if as_json:
-                for loop in loops:
+                for loop in snapshot.loops:
                     terminal.print(plain(nessi.to_json({"conversation": session.id, "loop": loop})))
                 continue
             title = f"== {visible(session.id)} ({session.updated_at.astimezone():%Y-%m-%d %H:%M})"
-            for text, style in [(title, "bold"), *_conversation(nessi.wait(store.messages()), loops, full)]:
+            for text, style in [(title, "bold"), *_conversation(snapshot, full)]:
                 if screen:
                     screen.out(text, style=style)
                 else:
                     terminal.print(text)
 
 
-def _conversation(
-    messages: Sequence[nessi.Message], loops: Sequence[nessi.StoredLoop], full: bool
-) -> Iterator[tuple[str, str]]:
+def _conversation(snapshot: nessi.Snapshot, full: bool) -> Iterator[tuple[str, str]]:
     """Lines with their styles."""
-    imported = messages[: len(messages) - sum(len(loop.messages) for loop in loops)]
-    for message in imported:
+    loops = snapshot.loops
+    for message in snapshot.imported:
         yield from _message(message, full)
     for loop in loops:
         for message in loop.messages:

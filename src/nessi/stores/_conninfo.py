@@ -10,7 +10,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from .._errors import StoreError
+from .. import StoreError
 
 URL_FORM = (
     "Its form is postgresql://user:password@host:5432/database?option=value, "

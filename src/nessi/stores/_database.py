@@ -8,11 +8,8 @@ from typing import Self
 
 import msgspec
 
-from .._errors import StoreConflict, StoreError
-from .._store import Store
-from ..ai._json import encode
-from ..ai._messages import Data
-from ..records import FORMAT_VERSION, Record
+from .. import FORMAT_VERSION, Record, Store, StoreConflict, StoreError
+from .._base.json import Data, encode
 
 _MAX_NAME = 2000  # an entry of a Postgres index holds about 2,700 bytes
 _NO_LIMIT = 2**63 - 1

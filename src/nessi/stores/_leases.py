@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from .._errors import SessionBusy
-from .._store import new_id
+from .. import SessionBusy
+from .._base.ids import new_id
 
 logger = logging.getLogger("nessi")
 

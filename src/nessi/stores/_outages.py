@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from .._journal import GaveUp
+from .. import StoreTimeout
 
 T = TypeVar("T")
 
@@ -35,10 +35,10 @@ async def outlast(attempt: Callable[[float], Awaitable[T]], seconds: float, subj
         try:
             return await attempt(max(deadline - time.monotonic(), _LAST_ATTEMPT))
         except TimeoutError:
-            raise GaveUp(f"{subject} has not answered within {seconds:g} seconds.") from None
+            raise StoreTimeout(f"{subject} has not answered within {seconds:g} seconds.") from None
         except TryAgain as again:
             if time.monotonic() >= deadline:
-                raise GaveUp(f"{subject} could not be used for {seconds:g} seconds: {again}") from None
+                raise StoreTimeout(f"{subject} could not be used for {seconds:g} seconds: {again}") from None
         await asyncio.sleep(random.uniform(pause / 2, pause))
         pause = min(2 * pause, _LONGEST_PAUSE)
 

@@ -11,10 +11,9 @@ from collections.abc import AsyncIterator, Hashable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from .._errors import SessionBusy, StoreConflict, StoreError
-from .._store import Store
-from ..ai import needs_extra
-from ..records import FORMAT_VERSION, Imported
+from .. import FORMAT_VERSION, SessionBusy, Store, StoreConflict, StoreError
+from .._base.checks import needs_extra
+from ..records import Imported
 from ._database import Database, _encode, _Session, check_format
 from ._leases import Leases
 from ._outages import TIMEOUT, Statement, checked_seconds

@@ -21,7 +21,7 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool, PoolClosed
 
-from .._errors import StoreError
+from .. import StoreError
 from ._conninfo import URL_FORM, Address
 from ._outages import Statement, TryAgain, outlast
 from ._workers import Workers

@@ -10,8 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from .._errors import SessionBusy, StoreError
-from ..records import FORMAT_VERSION
+from .. import FORMAT_VERSION, SessionBusy, StoreError
 from . import _locks
 from ._database import Database, check_format
 from ._outages import TIMEOUT, TryAgain, checked_seconds, outlast

@@ -17,8 +17,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from .._errors import StoreError
-from ..ai._sync import green_threads_problem
+from .. import StoreError
+from .._base.sync import green_threads_problem
 from ._outages import TIMEOUT, TryAgain
 
 _IDLE_SECONDS = 60  # for the last connection

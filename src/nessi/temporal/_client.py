@@ -23,8 +23,7 @@ from .. import (
 )
 from ..stores import Postgres
 from ._splice import Splice
-from ._stored import logged, state_after, stored_end
-from ._transit import FINAL, Batch, Key, Ticket, Transit
+from ._transit import FINAL, Batch, Key, Ticket, Transit, state_after
 from ._workflow import SIGNAL, ConversationWorkflow, Job
 
 _ID_BYTES = 900  # Temporal takes 1,000, and a Postgres index about 2,700 for a session and a loop together
@@ -63,7 +62,7 @@ class RemoteAgent:
         while True:
             ticket = await self._transit.read(key) or Ticket("error")
             keep_input = ticket.state == "open" or (
-                not text and ticket.state == "error" and not await stored_end(loop._store, loop_id)
+                not text and ticket.state == "error" and not await loop._end_if_any()
             )  # of a loop that failed before it began, the ticket has the only copy
             # After an error the input itself may have been what was refused, so the worker decides.
             if text and ticket.state != "error" and ticket.input_hash not in (None, input_hash):
@@ -128,11 +127,14 @@ class RemoteLoop:
     async def push(self, answer: Answer) -> bool:
         """Answer a `tool_action_request`, which resumes a paused loop.
 
-        False if the loop has ended, or the conversation has no such call.
+        False if the loop has ended, or the conversation has no such open call.
         """
         answer = checked_answer(answer)
         # Each run is given all of the ticket's answers, so one that came early would meet a later call.
-        if answer.call_id not in (await logged(self._store)).known_calls:
+        stored = await self._store.snapshot()
+        if answer.call_id not in [each.call_id for each in stored.calls] + [
+            each.call_id for each in stored.pending
+        ]:
             return False
 
         def add(ticket: Ticket) -> bool:
@@ -155,7 +157,7 @@ class RemoteLoop:
             ticket.steering.append(message)
             if await self._transit.write(self._key, ticket):
                 return
-        if message.id not in (await logged(self._store)).steering_ids:
+        if message.id not in (await self._store.snapshot()).steering_ids:
             raise RuntimeError("This loop has ended. Send the message as the input of a new one.")
 
     async def pause(self) -> None:
@@ -183,8 +185,9 @@ class RemoteLoop:
         assert isinstance(end, LoopEnd)
         if end.reason in ("stop", "paused", "aborted"):
             return end
-        causes = [issue.message for issue in end.aggregate.issues if not issue.call_id]
-        raise LoopError(" ".join([f"The loop ended with {end.reason}.", *causes[-1:]]), end)
+        raise LoopError(
+            f"The loop ended with {end.reason}. {end.error.message if end.error else ''}".rstrip(), end
+        )
 
     def __await__(self) -> Generator[Any, None, LoopEnd]:
         return self.result().__await__()
@@ -226,7 +229,7 @@ class RemoteLoop:
     async def _find_place(self, after: tuple[int, int]) -> tuple[tuple[int, int], list[Batch]]:
         """Where to read on, and the end as the store has it if the events are gone."""
         while not (ticket := await self._transit.read(self._key, unexpired=True)):
-            end, ticket = await stored_end(self._store, self.loop_id), await self._ticket()
+            end, ticket = await self._end_if_any(), await self._ticket()
             if ticket.state != "open":
                 end = end or await self._stored_end()
                 return after, [Batch(ticket.run + 1, 0, state_after(end), [end])]
@@ -245,8 +248,11 @@ class RemoteLoop:
     async def _ticket(self) -> Ticket:
         return await self._transit.read(self._key) or Ticket(state_after(await self._stored_end()))
 
+    async def _end_if_any(self) -> LoopEnd | None:
+        return (await self._store.snapshot()).end_of(self.loop_id)
+
     async def _stored_end(self) -> LoopEnd:
-        if end := await stored_end(self._store, self.loop_id):
+        if end := await self._end_if_any():
             return end
         raise LookupError(
             f"The conversation {self.session!r} has no loop {self.loop_id!r} that has ended, has paused, "

@@ -9,8 +9,7 @@ from temporalio import activity
 
 from .. import Aggregate, Issue, IssueEvent, Loop, LoopEnd, Steer, Store, UserMessage
 from ._poller import logger
-from ._stored import logged, state_after, stored_end, undelivered
-from ._transit import FINAL, Key, Ticket, Transit
+from ._transit import FINAL, Key, Ticket, Transit, state_after
 
 _MAX_TRIES = 10
 
@@ -93,7 +92,10 @@ class Run:
     async def _follow(self, loop: Loop) -> LoopEnd:
         # An earlier run may have stored some answers, and the loop would report each as a second one.
         if self.ticket.answers:
-            self._answered = (await logged(self.store)).answered_calls
+            stored = await self.store.snapshot()
+            waiting = {each.call_id for each in stored.pending}
+            waiting |= {each.call_id for each in stored.calls if each.state == "new"}
+            self._answered = {answer.call_id for answer in self.ticket.answers} - waiting
         self._loop = loop
         self._pass_on(self.ticket)
         helpers = [asyncio.create_task(self._watch()), asyncio.create_task(_pause_on_shutdown(loop))]
@@ -138,7 +140,7 @@ class Run:
     async def _end_superseded(self) -> None:
         for key in await self._transit.keys(self.key.session, "waiting"):
             rewound = LoopEnd("aborted", Aggregate(), "", [], [], loop_id=key.loop_id)
-            end = await stored_end(self.store, key.loop_id) or rewound
+            end = (await self.store.snapshot()).end_of(key.loop_id) or rewound
             while (
                 end.reason in FINAL
                 and (ticket := await self._transit.read(key))
@@ -152,7 +154,8 @@ class Run:
         if ticket.state == "waiting":  # steering stays for when the answer comes
             end = replace(end, undelivered=[])
         elif ticket.steering:
-            end = replace(end, undelivered=await undelivered(self.store, ticket))
+            stored = (await self.store.snapshot()).steering_ids
+            end = replace(end, undelivered=[each.text for each in ticket.steering if each.id not in stored])
             ticket.steering = []
         ticket.answers, ticket.pause, ticket.abort = [], False, False
         return await self._transit.write(key, ticket, keep_input=not self._has_played, end=end)
@@ -165,7 +168,7 @@ class Run:
     def _failure(self, message: str, reason: str) -> LoopEnd:
         issue = Issue("runtime_error", message, reason=reason)
         self._transit.publish(self.key, self.ticket.run, IssueEvent(issue, loop_id=self.key.loop_id))
-        return LoopEnd("error", Aggregate(issues=[issue]), "", [], [], loop_id=self.key.loop_id)
+        return LoopEnd("error", Aggregate(issues=[issue]), "", [], [], issue, loop_id=self.key.loop_id)
 
 
 def _is_database_failure(issue: Issue) -> bool:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from .. import Answer, EndReason, Event, Steer, UserMessage, from_json, to_json
+from .. import Answer, EndReason, Event, LoopEnd, Steer, UserMessage, from_json, to_json
 from ..stores import Postgres
 from ._poller import Poller
 
@@ -234,3 +234,7 @@ class Transit:
 
     async def sweep(self) -> None:
         await self._query(_SWEEP)
+
+
+def state_after(end: LoopEnd) -> State:
+    return "waiting" if end.reason == "paused" and end.pending else end.reason

@@ -1,7 +1,7 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -10,8 +10,9 @@ from nessi import settled
 from nessi.ai import (
     AssistantMessage,
     Block,
+    Completion,
+    Outlet,
     ProviderError,
-    Reply,
     Request,
     ResponseFormat,
     Text,
@@ -57,8 +58,8 @@ class Scripted(WritingProvider):
     def supports_format(self, response_format: ResponseFormat) -> bool:
         return self._native_formats
 
-    async def answer(self, reply: Reply) -> AsyncGenerator[None, None]:
-        request = replace(reply.request, messages=list(reply.request.messages))
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
+        reply = outlet.begin(self, request)
         script = await self._next_script(request)
         message = script if isinstance(script, AssistantMessage) else AssistantMessage([])
         pieces = script.content if isinstance(script, AssistantMessage) else script
@@ -79,14 +80,16 @@ class Scripted(WritingProvider):
             for word in re.findall(r"\s*\S+|\s+", text):
                 reply.write(draft, word)
                 written += 1
-                yield
+                await outlet.flush()
                 await asyncio.sleep(0)
             reply.end(draft)
         reply.usage = message.usage or Usage(estimate_tokens(request.messages, request), written)
         reply.finish_reason = message.stop_reason or "stop"
+        reply.paused = message.paused
+        return outlet.finish()
 
     async def _next_script(self, request: Request) -> Script:
-        self.requests.append(request)
+        self.requests.append(replace(request, messages=list(request.messages)))
         if not self.unused:
             raise ProviderError(
                 f"Scripted has no reply left for request {len(self.requests)}.", reason="script"

@@ -14,6 +14,7 @@ from nessi import (
     ApprovalResponse,
     File,
     Retry,
+    Snapshot,
     Store,
     Tool,
     ToolActionRequest,
@@ -24,7 +25,7 @@ from nessi.records import Answered
 
 from ._ag_ui_events import Translator, messages_of
 from ._guard import checked_answer, user_message
-from ._history import History
+from ._history import unfinished_loop
 from ._hub import Conversation
 from ._live import Live
 from ._sse import HEARTBEAT
@@ -66,7 +67,7 @@ async def serve(run: ui.RunAgentInput, conversation: Conversation) -> AsyncItera
             live, position = await conversation.answer(answers)
             return _follow(translator, live, None if position else 0)
         # Nothing is new: the client has lost its line, or wants the history.
-        if run.messages and not live and history.unfinished and not history.pending:
+        if run.messages and not live and unfinished_loop(history) and not history.pending:
             live = await conversation.start()
         return _follow(translator, live, None) if live else _once(translator.idle(history))
 
@@ -111,7 +112,7 @@ async def _settle(conversation: Conversation, answers: list[Answer]) -> bool:
     return approves
 
 
-def _new_user_messages(run: ui.RunAgentInput, history: History, live: Live | None) -> list[ui.UserMessage]:
+def _new_user_messages(run: ui.RunAgentInput, history: Snapshot, live: Live | None) -> list[ui.UserMessage]:
     """The last one's id becomes the loop's, so a request that is sent twice runs once."""
     known = {message.id for message in messages_of(history)} | {live and live.loop.loop_id}
     new: list[ui.UserMessage] = []

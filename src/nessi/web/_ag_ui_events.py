@@ -7,10 +7,9 @@ from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 
 import nessi
-from nessi import from_json, to_json
+from nessi import Snapshot, from_json, to_json
 from nessi.ai import result_text
 
-from ._history import History
 from ._live import Live
 
 _encode = EventEncoder().encode
@@ -49,7 +48,7 @@ class Translator:
         self._count(live)
         return head + self.translate(live.feed.digest())
 
-    def idle(self, history: History) -> bytes:
+    def idle(self, history: Snapshot) -> bytes:
         messages = list(messages_of(history, self._result_ids))
         self._know(messages)
         asked = [event for request in history.pending for event in self._events(request)]
@@ -141,11 +140,8 @@ class Translator:
             return self._finish(self._outcome(end.pending))
         if end.reason == "paused":
             return _SHUT_DOWN
-        issues = end.aggregate.issues if end.reason in ("error", "context_overflow") else ()
-        causes = [issue.message for issue in issues if not issue.call_id and issue.reason != "left_out"]
-        return ui.RunErrorEvent(
-            message=(causes or [f"The loop ended with {end.reason}."])[-1], code=end.reason
-        )
+        message = end.error.message if end.error else f"The loop ended with {end.reason}."
+        return ui.RunErrorEvent(message=message, code=end.reason)
 
     def _outcome(self, pending: Sequence[nessi.ToolActionRequest]) -> ui.RunFinishedOutcome:
         if interrupts := [_interrupt(request) for request in pending if request.kind != "client_tool"]:
@@ -166,7 +162,7 @@ class Translator:
 _SHUT_DOWN = ui.RunErrorEvent(message="The server is shutting down. Run again to go on.", code="shutdown")
 
 
-def messages_of(history: History, result_ids: Mapping[str, str] = {}) -> Iterator[ui.Message]:
+def messages_of(history: Snapshot, result_ids: Mapping[str, str] = {}) -> Iterator[ui.Message]:
     """`result_ids` are the ids that the client has given to its own tools' results."""
     for loop_id, messages in [
         ("imported", history.imported),

@@ -38,6 +38,7 @@ from nessi.stores import Database
 
 from . import _ag_ui
 from ._guard import SecurityHeaders, checked_answer, json_body, refuse_cross_site, user_message
+from ._history import history_json
 from ._hub import Conversation, Hub
 from ._sse import attach, follow, history_of, stream
 
@@ -230,7 +231,7 @@ class App:
         if live := await conversation.live():
             return _json(history_of(live))
         running = (await conversation.store.state()).running
-        return _json((await conversation.history()).to_json(running=running))
+        return _json(history_json(await conversation.history(), running=running))
 
     async def _delete(self, request: Request, user: str) -> Response:
         conversation = await self._existing(request, user)

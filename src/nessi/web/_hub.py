@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 from starlette.exceptions import HTTPException
 
-from nessi import Agent, Answer, SessionBusy, Store, UserMessage
+from nessi import Agent, Answer, SessionBusy, Snapshot, Store, UserMessage
 
-from ._history import History
+from ._history import unfinished_loop
 from ._live import Live, Prepare
 
 Options: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
@@ -101,8 +101,8 @@ class Conversation:
             await asyncio.wait([live.started])
         return live if live and not live.task.done() else None
 
-    async def history(self) -> History:
-        return await History.of(await self.store.load(0))
+    async def history(self) -> Snapshot:
+        return await self.store.snapshot()
 
     async def require(self) -> None:
         if not (await self.live() or await self.store.load(0)):
@@ -144,6 +144,6 @@ class Conversation:
             live.abort()
             await live.ended()
         # It may have been paused, or have paused just before the abort reached it.
-        if unfinished := (await self.history()).unfinished:
+        if unfinished := unfinished_loop(await self.history()):
             live = await self.start(loop_id=unfinished.loop_id, prepare=Live.abort)
             await live.ended()

@@ -12,6 +12,7 @@ from nessi import (
     BlockDelta,
     Event,
     Loop,
+    Snapshot,
     SteerApplied,
     Store,
     ToolActionRequest,
@@ -22,7 +23,7 @@ from nessi import (
 )
 
 from ._feed import Feed
-from ._history import History
+from ._history import unfinished_loop
 
 Prepare: TypeAlias = Callable[["Live"], object]
 """Called with the claim held and the history read, before the loop writes. It refuses by raising."""
@@ -35,7 +36,7 @@ logger = logging.getLogger("nessi.web")
 
 
 class Live:
-    before: History
+    before: Snapshot
     """The conversation as this run found it. The feed tells the rest."""
 
     def __init__(self, loop: Loop, store: Store, input: UserMessage | None, prepare: Prepare) -> None:
@@ -92,7 +93,7 @@ class Live:
 
     async def _run(self, store: Store, prepare: Prepare) -> None:
         async with self.loop:
-            self.before = await History.of(await store.load(0))
+            self.before = await store.snapshot()
             self._take_over()
             prepare(self)
             self.started.set_result(None)
@@ -104,7 +105,7 @@ class Live:
     def _take_over(self) -> None:
         if any(loop.loop_id == self.loop.loop_id for loop in self.before.loops):
             self.input = None
-        if (resumed := self.before.unfinished) and resumed.loop_id == self.loop.loop_id:
+        if (resumed := unfinished_loop(self.before)) and resumed.loop_id == self.loop.loop_id:
             self.pending = {request.call_id: request for request in self.before.pending}
             self.steering = list(resumed.undelivered)
             for text in self.steering:

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import replace
 
 from starlette.responses import Response, StreamingResponse
 
 from nessi import TurnEnd
 
+from ._history import history_json
 from ._hub import Conversation
 from ._live import Live
 
@@ -68,7 +68,7 @@ def history_of(live: Live) -> str:
         "events": live.feed.digest(),
         "steering": live.steering,
     }
-    return replace(live.before, pending=list(live.pending.values())).to_json(running=True, live=since)
+    return history_json(live.before, running=True, live=since, pending=list(live.pending.values()))
 
 
 async def _watch(conversation: Conversation) -> AsyncIterator[bytes]:
@@ -76,7 +76,7 @@ async def _watch(conversation: Conversation) -> AsyncIterator[bytes]:
     shown = ""
     while not (live := await conversation.live()):
         running = (await conversation.store.state()).running
-        history = (await conversation.history()).to_json(running=running)
+        history = history_json(await conversation.history(), running=running)
         yield HEARTBEAT if history == shown else _frame("elsewhere" if running else _IDLE, history)
         if not running or conversation.hub.closing:
             return

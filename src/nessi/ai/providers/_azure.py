@@ -1,18 +1,17 @@
 """Azure serves reasoning models, and PDFs for any model, only over Responses; not every model has Responses."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Unpack
 
 from msgspec.structs import replace
 
 from .._errors import ProviderError
-from .._http import Host, HttpProvider, ProviderOptions
-from .._reply import Reply
-from .._request import has_file
-from ._chat import IMAGES, ChatCompletions, Dialect
-from ._models import openai_model
-from ._responses import Responses
+from .._http.provider import HttpProvider, ProviderOptions
+from .._http.service import Host
+from .._outlet import Outlet
+from .._protocols.chat import IMAGES, ChatCompletions, Dialect
+from .._protocols.models import openai_model
+from .._protocols.responses import Responses
+from .._request import Completion, Request, has_file
 
 _PDF = "application/pdf"
 
@@ -34,22 +33,17 @@ class _Deployment(ChatCompletions):
             options["media_types"] = [each for each in takes if each != _PDF]
         super().__init__(model, host, dialect, **options)
 
-    async def answer(self, reply: Reply) -> AsyncGenerator[None, None]:
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
         refusal = None
-        if self._responses and has_file(reply.request.messages, _PDF):
+        if self._responses and has_file(request.messages, _PDF):
             try:
-                async with aclosing(self._responses.answer(reply)) as reads:
-                    async for _ in reads:
-                        yield
-                return
+                return await self._responses.send(request, outlet)
             except ProviderError as error:
                 if error.reason not in ("bad_request", "not_found"):
                     raise
                 refusal = error
-            reply.retry(refusal.issue, 0)
+            await outlet.retry(refusal.issue)
         try:  # here an older PDF is a note, and a new one an error
-            async with aclosing(super().answer(reply)) as reads:
-                async for _ in reads:
-                    yield
+            return await super().send(request, outlet)
         except ProviderError as error:
             raise refusal if refusal and error.reason == "unsupported_file" else error from None

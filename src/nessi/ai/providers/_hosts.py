@@ -6,9 +6,10 @@ from typing import Any, Unpack
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .._http import Host, HttpProvider, ProviderOptions
+from .._http.provider import HttpProvider, ProviderOptions
+from .._http.service import Host
+from .._protocols.chat import IMAGES, ChatCompletions, Dialect
 from ._azure import azure
-from ._chat import IMAGES, ChatCompletions, Dialect
 from .openai import DIALECT as OPENAI
 
 

@@ -1,7 +1,8 @@
 from typing import Unpack
 
-from .._http import Host, HttpProvider, ProviderOptions
-from ._chat import ChatCompletions, Dialect
+from .._http.provider import HttpProvider, ProviderOptions
+from .._http.service import Host
+from .._protocols.chat import ChatCompletions, Dialect
 
 _HOST = Host("mistral", "https://api.mistral.ai", ("MISTRAL_API_KEY",))
 _DIALECT = Dialect(

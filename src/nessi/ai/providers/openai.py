@@ -1,8 +1,9 @@
 from typing import Literal, Unpack
 
-from .._http import Host, HttpProvider, ProviderOptions
-from ._chat import ChatCompletions, Dialect
-from ._responses import Responses
+from .._http.provider import HttpProvider, ProviderOptions
+from .._http.service import Host
+from .._protocols.chat import ChatCompletions, Dialect
+from .._protocols.responses import Responses
 
 HOST = Host(
     "openai",

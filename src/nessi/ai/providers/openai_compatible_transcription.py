@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Unpack
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..._base.checks import refuse_unknown
+from ..._base.json import decode, scrub
+from ..._base.limits import FILE_BYTES, MB
 from .._errors import ProviderError, unreadable, vendor_error
-from .._json import decode, scrub
-from .._keywords import refuse_unknown
-from .._limits import FILE_BYTES, MB
-from .._service import Host, Service, ServiceOptions
-from .._timeouts import Timeouts
+from .._http.service import Host, Service, ServiceOptions, Timeouts
 from .openai import HOST as OPENAI
 
 if TYPE_CHECKING:
     import aiohttp
 
-    from .._transport import Endpoint
+    from .._http.transport import Endpoint
 
 Audio: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO
 

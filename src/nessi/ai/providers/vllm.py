@@ -1,7 +1,8 @@
 from typing import Unpack
 
-from .._http import Host, HttpProvider, ProviderOptions
-from ._chat import IMAGES, ChatCompletions, Dialect
+from .._http.provider import HttpProvider, ProviderOptions
+from .._http.service import Host
+from .._protocols.chat import IMAGES, ChatCompletions, Dialect
 
 _HOST = Host("vllm", "http://localhost:8000/v1")
 

@@ -71,8 +71,8 @@ export class LoopView {
     this.#changed.clear();
   }
 
-  addEnd({ reason, issues, timing, usage }) {
-    const cause = reason === "error" && issues.findLast((issue) => !issue.callId && issue.reason !== "left_out")?.message;
+  addEnd({ reason, error, timing, usage }) {
+    const cause = reason === "error" && error?.message;
     if (ENDINGS[reason]) this.#note(cause || ENDINGS[reason], reason === "aborted" ? "" : "bad");
     if (usage.total && reason !== "paused") this.element.append(summary(timing, usage));
   }

@@ -1,18 +1,16 @@
 import os
 import re
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from importlib.util import find_spec
 from pathlib import Path
 
+from ...._base.checks import needs_extra
 from ..._errors import ProviderError
-from ..._extras import needs_extra
-from ..._http import Host, ProviderOptions
+from ..._http.provider import ProviderOptions
+from ..._http.service import Host, Timeouts
+from ..._outlet import Outlet
+from ..._protocols.chat import ChatCompletions, Dialect
 from ..._provider import Provider, WritingProvider
-from ..._reply import Reply
-from ..._request import Rates, ResponseFormat
-from ..._timeouts import Timeouts
-from .._chat import ChatCompletions, Dialect
+from ..._request import Completion, Rates, Request, ResponseFormat
 from ._server import Endpoint, Settings, serve
 
 _TEXT_ONLY = Dialect(media_types=())
@@ -67,21 +65,19 @@ class _Local(WritingProvider):
     def supports_format(self, response_format: ResponseFormat) -> bool:
         return True
 
-    async def answer(self, reply: Reply) -> AsyncGenerator[None, None]:
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
         try:
             endpoint = await serve(self._settings)
         except ChildProcessError as error:
             raise ProviderError(f"local:{self.model}: {error}", reason="model_load") from None
         self.context_window = endpoint.context_window
-        if reply.request.tools and not endpoint.supports_tools:
+        if request.tools and not endpoint.supports_tools:
             raise ProviderError(
                 f"local:{self.model}: its chat template would drop the tools. "
                 "Choose a model made for tool calls, or pass chat_template=.",
                 reason="bad_request",
             )
-        async with aclosing(self._adapter_for(endpoint).write(reply)) as reads:
-            async for _ in reads:
-                yield
+        return await self._adapter_for(endpoint).send(request, outlet)
 
     def _adapter_for(self, endpoint: Endpoint) -> Provider:
         if self._adapter is None or self._adapter[0] != endpoint:

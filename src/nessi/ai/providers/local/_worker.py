@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
-from ..._extras import needs_extra
-from ..._json import encode
+from ...._base.checks import needs_extra
+from ...._base.json import encode
 from ._server import OUTCOME, Endpoint, Settings
 
 # From SmolLM2's own template, which has no place for tools. A GGUF file keeps it in its first megabytes.

@@ -1,0 +1,1 @@
+"""What every layer may use: JSON, limits, callbacks and the bridge to sync code."""

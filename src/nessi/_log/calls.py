@@ -1,0 +1,76 @@
+"""The life of a tool call. Its records move it from state to state, and no other move is possible:
+
+    new ──asked──▶ asked ──answered──▶ answered ──call_started──▶ started
+     ├───answered, before it was asked───▶ │                         │ ▲  its own questions and answers,
+     └───call_started, if it needs no answer ───────────────────────▶ └─┘  or a restart if it is idempotent
+
+`call_finished` ends it from any state, and for good. Two guarantees follow. There is no way from `asked` to
+`started`, so a call that was put up for approval waits for it. And since the start is stored before the tool
+runs, a call that is not `started` has certainly not run, and one that is may have.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from .._events import Answer, ApprovalResponse, ToolActionRequest, ToolResult
+from ..ai import ToolCall
+from ..records import Answered, Asked, CallStarted
+
+CallState: TypeAlias = Literal["new", "asked", "answered", "started"]
+
+_MOVES: dict[tuple[CallState, type], CallState] = {
+    ("new", Asked): "asked",
+    ("new", Answered): "answered",
+    ("new", CallStarted): "started",
+    ("asked", Answered): "answered",
+    ("answered", Answered): "answered",  # the first answer counts
+    ("answered", CallStarted): "started",
+    ("started", Asked): "started",
+    ("started", Answered): "started",
+    ("started", CallStarted): "started",
+}
+
+
+@dataclass(slots=True)
+class OpenCall:
+    call: ToolCall
+    idempotency_key: str
+    state: CallState = "new"
+    asked: dict[int, Asked] = field(default_factory=dict)
+    """By position: 0 is what it needs before it starts."""
+    answers: dict[str, Answer] = field(default_factory=dict)
+
+    def apply(self, record: Asked | Answered | CallStarted) -> None:
+        self.state = _MOVES[self.state, type(record)]
+        if isinstance(record, Asked):
+            self.asked[record.position] = record
+        elif isinstance(record, Answered):
+            self.answers.setdefault(record.answer.call_id, record.answer)
+
+    @property
+    def answer(self) -> Answer | None:
+        """To the call itself: its approval or denial, or a client tool's result."""
+        return self.answers.get(self.call.id)
+
+    @property
+    def is_denied(self) -> bool:
+        return isinstance(answer := self.answer, ApprovalResponse) and not answer.approved
+
+    @property
+    def is_for_client(self) -> bool | None:
+        """None until a request or an answer has settled it."""
+        if self.answer:
+            return isinstance(self.answer, ToolResult)
+        return self.asked[0].request.kind == "client_tool" if 0 in self.asked else None
+
+    @property
+    def pending(self) -> list[ToolActionRequest]:
+        return [asked.request for asked in self.asked.values() if asked.request.call_id not in self.answers]
+
+    def takes(self, answer: Answer, tool_is_client: bool | None) -> bool:
+        """`tool_is_client` is None for an unknown tool. An answer may come before the loop has asked for it."""
+        is_result = isinstance(answer, ToolResult)
+        for request in self.pending:
+            if request.call_id == answer.call_id:
+                return is_result == (request.kind == "client_tool")
+        return self.state == "new" and answer.call_id == self.call.id and is_result == tool_is_client

@@ -1,0 +1,44 @@
+"""Who holds which conversation in this process. A store's own `claim` keeps other processes out."""
+
+import asyncio
+import os
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+
+from .._errors import SessionBusy
+
+_ROUNDS_TO_CLOSE = 16
+
+
+class Holder:
+    def __init__(self, key: Hashable, is_leaving: Callable[[], bool]) -> None:
+        self._key = key
+        self._is_leaving = is_leaving
+        self._released = Future[None]()
+        self._released.set_running_or_notify_cancel()  # so that a waiter which gives up cannot cancel it
+
+    async def acquire(self) -> None:
+        """Wait for a holder that is on its way out, and refuse to wait for any other."""
+        while (holder := _holders.setdefault(self._key, self)) is not self:
+            # After a break out of a generator around a loop, asyncio needs a few rounds to close it.
+            for _ in range(_ROUNDS_TO_CLOSE):
+                if holder._is_leaving():
+                    break
+                await asyncio.sleep(0)
+            else:
+                raise SessionBusy
+            await asyncio.wrap_future(holder._released)
+
+    def release(self) -> None:
+        if _holders.get(self._key) is self:
+            del _holders[self._key]
+            self._released.set_result(None)
+
+
+_holders: dict[Hashable, Holder] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_holders.clear)
+
+
+def is_held(key: Hashable) -> bool:
+    return key in _holders

@@ -1,0 +1,312 @@
+"""The log is the state: this fold over a conversation's records says what is open and what comes next.
+
+- Only the last assistant message can have open calls, and a call that was closed never opens again.
+- Only the latest loop can go on. A loop that starts, or a rewind, supersedes it.
+- Nothing here does I/O or reads a clock, so a resumed loop sees exactly what the live one saw.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import assert_never
+
+from .._aggregate import Aggregate, CallSummary, Timing, TurnSummary
+from .._base.copies import detached
+from .._base.json import copy_json
+from .._errors import StoreError
+from .._events import EndReason, LoopEnd, ToolActionRequest
+from ..ai import AssistantMessage, Issue, Message, ToolCall, ToolResultMessage, Usage, UserMessage
+from ..ai._for_loops import REJECTED_CALL, UNFINISHED, Scope
+from ..records import (
+    FORMAT_VERSION,
+    Answered,
+    Asked,
+    CallFinished,
+    CallStarted,
+    Compacted,
+    Imported,
+    LeftOut,
+    LoopEnded,
+    LoopStarted,
+    Record,
+    Replied,
+    Rewound,
+    Steered,
+)
+from .calls import OpenCall
+
+
+@dataclass(slots=True)
+class Turn:
+    message: AssistantMessage | None
+    usage: Usage | None
+    issues: list[Issue] = field(default_factory=list)
+    results: dict[str, ToolResultMessage] = field(default_factory=dict)
+
+    def summary(self, message: AssistantMessage) -> TurnSummary:
+        rejected = {issue.call_id for issue in self.issues if issue.kind in REJECTED_CALL}
+        calls = [
+            CallSummary(call.id, call.name, copy_json(call.args), copy_json(result.result), result.is_error)
+            if (result := self.results.get(call.id))
+            else CallSummary(call.id, call.name, copy_json(call.args))
+            for call in message.tool_calls
+            if call.id not in rejected
+        ]
+        return TurnSummary(detached(message), self.usage or Usage(), calls, self.issues.copy())
+
+
+@dataclass(slots=True, eq=False)
+class LoopState:
+    id: str
+    input: UserMessage | None = None
+    messages_before: int = 0
+    summaries_before: int = 0
+    left_out_before: int = 0
+    turns: list[Turn] = field(default_factory=list)
+    turn_count: int = 0
+    """What `max_turns` limits: the turns that did not fail, since the input or the last steering."""
+    malformed_streak: int = 0
+    issues: list[Issue] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+    final: LoopEnded | None = None
+    """Set once it has ended for good."""
+    reason: EndReason | None = None
+    undelivered: list[str] = field(default_factory=list)
+    wall_ms: float = 0
+    generation_ms: float = 0
+    tools_ms: float = 0
+    waiting_ms: float = 0
+
+    def aggregate(self, more_issues: Iterable[Issue] = ()) -> Aggregate:
+        turns = [turn.summary(turn.message) for turn in self.turns if turn.message]
+        timing = Timing.of(
+            self.wall_ms, self.generation_ms, self.tools_ms, self.waiting_ms, self.usage.output
+        )
+        return Aggregate(turns, self.usage, [*self.issues, *more_issues], timing)
+
+    @property
+    def text(self) -> str:
+        return next((turn.message.text for turn in reversed(self.turns) if turn.message), "")
+
+
+class Conversation:
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.length = 0
+        self.last_record: Record | None = None
+        self.messages: list[Message] = []
+        self.summaries: list[Compacted] = []
+        self.left_out: list[LeftOut] = []
+        self.measured_from = 0
+        """Usage in messages before this index says nothing of the context as it is now."""
+        self.has_historical_results = False
+        self.open_calls: dict[str, OpenCall] = {}
+        self.call_ids: set[str] = set()
+        self.steering_ids: dict[str, int] = {}
+        """Each with the index of its message."""
+        self.loops: dict[str, LoopState] = {}
+        """Every loop by id, rewound ones too, so that none can run a second time."""
+        self.lineage: list[LoopState] = []
+        """The loops that make up `messages`."""
+        self._running: set[str] = set()
+        for record in records:
+            self.apply(record)
+
+    @property
+    def latest(self) -> LoopState | None:
+        return self.lineage[-1] if self.lineage else None
+
+    @property
+    def pending(self) -> list[ToolActionRequest]:
+        return [detached(request) for call in self.open_calls.values() for request in call.pending]
+
+    @property
+    def answered(self) -> bool:
+        """The last word is the model's, and it calls for nothing more."""
+        last = self.messages[-1] if self.messages else None
+        return isinstance(last, AssistantMessage) and not (last.tool_calls or last.paused or has_failed(last))
+
+    def end_of(
+        self,
+        loop: LoopState,
+        reason: EndReason,
+        undelivered: list[str],
+        scope: Scope,
+        more_issues: Iterable[Issue] = (),
+    ) -> LoopEnd:
+        aggregate, pending = loop.aggregate(more_issues), self.pending if loop is self.latest else []
+        return LoopEnd(
+            reason, aggregate, loop.text, pending, undelivered, cause_of(reason, aggregate.issues), **scope
+        )
+
+    def apply(self, record: Record) -> None:
+        if record.v > FORMAT_VERSION:
+            raise StoreError(
+                f"This conversation is in format {record.v}, and this nessi reads up to {FORMAT_VERSION}. "
+                "Upgrade nessi."
+            )
+        try:
+            self._apply(record)
+        except (LookupError, StopIteration):
+            raise StoreError(
+                f"Record {self.length} of this conversation does not fit those before it."
+            ) from None
+
+    def _apply(self, record: Record) -> None:
+        # Records from before the first loop, or of a compaction run alone, count towards no loop.
+        loop = self.lineage[-1] if self.lineage else LoopState("")
+        if isinstance(record, (Rewound, LoopStarted)) or (
+            isinstance(record, Compacted) and record.loop_id != loop.id
+        ):
+            loop = LoopState("")
+        self._count_time(loop, record)
+        loop.reason = loop.reason if loop.final else None
+        match record:
+            case Replied():
+                self._add_reply(loop, record)
+            case CallStarted():
+                self.open_calls[record.call_id].apply(record)
+                self._running.add(record.call_id)
+            case CallFinished(message=message):
+                self.messages.append(message)
+                self.has_historical_results |= message.historical_result is not None
+                self.open_calls.pop(message.call_id, None)
+                self._running.discard(message.call_id)
+                if loop.turns:
+                    loop.turns[-1].results[message.call_id] = message
+                    loop.turns[-1].issues += record.issues
+            case Asked():
+                self.open_calls[record.call_id].apply(record)
+                self.call_ids.add(record.request.call_id)
+            case Answered():
+                self.open_calls[record.call_id].apply(record)
+            case LoopStarted():
+                loop = self._start_loop(record)
+            case LoopEnded():
+                loop.reason = "aborted" if record.reason == "cancelled" else record.reason
+                if record.undelivered:  # a text that was steered again and is left over again counts once
+                    loop.undelivered += (Counter(record.undelivered) - Counter(loop.undelivered)).elements()
+                loop.malformed_streak = 0
+                self._running.clear()
+                if record.reason in ("stop", "max_turns", "aborted"):
+                    loop.final = record
+            case Steered():
+                self.messages.append(UserMessage(record.text))
+                loop.turn_count = 0
+                if record.text in loop.undelivered:
+                    loop.undelivered.remove(record.text)
+                if record.id is not None:
+                    self.steering_ids[record.id] = len(self.messages) - 1
+            case Compacted():
+                loop.usage += record.usage or Usage()
+                if record.summary:
+                    self.summaries.append(record)
+                    self.measured_from = len(self.messages)
+            case Imported():
+                self._import(record)
+            case Rewound():
+                self._rewind(self.loops[record.loop_id])
+            case _:
+                assert_never(record)
+        loop.issues += record.issues
+        self.length += 1
+        self.last_record = record
+
+    def _count_time(self, loop: LoopState, record: Record) -> None:
+        if self.last_record is None or loop.final:
+            return
+        elapsed = max(record.at - self.last_record.at, 0) * 1000
+        if record.writer != self.last_record.writer:
+            self._running.clear()  # whatever ran has died with its writer
+        loop.wall_ms += elapsed
+        if self.open_calls:
+            waiting = {id for id, call in self.open_calls.items() if call.asked and call.pending}
+            if self._running - waiting:
+                loop.tools_ms += elapsed
+            elif waiting:
+                loop.waiting_ms += elapsed
+
+    def _start_loop(self, record: LoopStarted) -> LoopState:
+        loop = LoopState(
+            record.loop_id, record.input, len(self.messages), len(self.summaries), len(self.left_out)
+        )
+        self.loops[loop.id] = loop
+        self.lineage.append(loop)
+        if record.input:
+            self.messages.append(record.input)
+        elif self.open_calls or self.answered:  # it takes over the last turn
+            last = next(
+                message for message in reversed(self.messages) if isinstance(message, AssistantMessage)
+            )
+            loop.turns.append(Turn(last, None))
+        return loop
+
+    def _add_reply(self, loop: LoopState, record: Replied) -> None:
+        loop.turns.append(Turn(record.message, record.usage, list(record.issues)))
+        loop.generation_ms += record.generation_ms
+        if record.usage:
+            loop.usage += record.usage
+        if record.left_out:
+            self.left_out.append(record.left_out)
+        if message := record.message:
+            self.messages.append(message)
+            self._open(message, record)
+            if not has_failed(message):
+                rejected = sum(issue.kind in REJECTED_CALL for issue in record.issues) if record.issues else 0
+                in_vain = rejected and rejected == len(self.open_calls)
+                loop.malformed_streak = loop.malformed_streak + 1 if in_vain else 0
+                loop.turn_count += 1
+
+    def _open(self, message: AssistantMessage, record: Record) -> None:
+        self._running.clear()
+        self.open_calls = {
+            call.id: OpenCall(call, f"{record.writer}-{self.length}-{position}")
+            for position, call in enumerate(message.tool_calls)
+        }
+        self.call_ids.update(self.open_calls)
+
+    def _import(self, record: Imported) -> None:
+        self.messages += record.messages
+        for message in record.messages:
+            if type(message) is AssistantMessage:
+                for block in message.content:
+                    if type(block) is ToolCall:
+                        self.call_ids.add(block.id)
+            elif type(message) is ToolResultMessage and message.historical_result:
+                self.has_historical_results = True
+        finished = set()
+        for message in reversed(record.messages):
+            if isinstance(message, ToolResultMessage):
+                finished.add(message.call_id)
+                continue
+            if isinstance(message, AssistantMessage) and not has_failed(message):
+                self._open(message, record)
+                self.open_calls = {id: call for id, call in self.open_calls.items() if id not in finished}
+            break
+
+    def _rewind(self, loop: LoopState) -> None:
+        while self.lineage.pop() is not loop:
+            pass
+        del self.messages[loop.messages_before :]
+        del self.summaries[loop.summaries_before :]
+        del self.left_out[loop.left_out_before :]
+        self.steering_ids = {
+            id: index for id, index in self.steering_ids.items() if index < len(self.messages)
+        }
+        self.measured_from = len(self.messages)
+        self.open_calls = {}
+        self._running.clear()
+
+
+def cause_of(reason: EndReason | None, issues: Sequence[Issue]) -> Issue | None:
+    """The issue that ended a loop."""
+    for issue in reversed(issues) if reason in ("error", "context_overflow") else ():
+        if not (issue.call_id or issue.kind in REJECTED_CALL or issue.reason == "left_out"):
+            return issue
+    return None
+
+
+def has_failed(message: AssistantMessage) -> bool:
+    """It was cut short, refused, or used up its tokens before it said anything."""
+    if message.stop_reason == "max_tokens":
+        return not (message.text or message.tool_calls)
+    return message.stop_reason in UNFINISHED

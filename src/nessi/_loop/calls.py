@@ -1,0 +1,301 @@
+"""A turn's tool calls, from the stored reply to their stored results. `_log/calls.py` states a call's life.
+
+Calls run in order, and neighbouring `parallel` ones together. Each is taken as far as its state allows: to a
+result, to a request, or to its start, which is stored before the tool runs.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .._base.copies import detached
+from .._base.json import copy_json
+from .._context import ToolContext
+from .._errors import ToolError, logger
+from .._events import RequestKind, ToolActionRequest, ToolExecutionEnd, ToolExecutionStart, ToolResult
+from .._log.calls import OpenCall
+from .._log.journal import Journal
+from .._tools.definition import AnyTool
+from .._tools.invoke import check_arguments, returned
+from .._tools.results import Outcome, abandoned, failure
+from ..records import Asked, CallFinished, CallStarted
+from .control import Control
+from .inbox import Inbox
+from .job import Job
+from .reporter import Reporter
+from .settings import RunOptions
+from .speaker import Speaker
+
+_CANCEL_GRACE = 5
+_CANNOT_WAIT = (
+    "This tool asked a question while the loop was to pause, and cannot be started again later. Ask before it "
+    'starts with needs_approval=, allow a restart with idempotent=True, or run with on_request="wait".'
+)
+
+
+@dataclass(slots=True, eq=False)
+class _Announced:
+    """A call between its start and end events, with what only this process knows of it."""
+
+    open_call: OpenCall
+    args: dict[str, Any] | None = None
+    """Once they are validated."""
+    is_cleared: bool = False
+    """Its `needs_approval` function has said no."""
+    has_shown_request: bool = False
+    alarm: asyncio.TimerHandle | None = None
+    job: Job | None = None
+
+
+class Calls:
+    def __init__(
+        self,
+        speaker: Speaker,
+        options: RunOptions,
+        journal: Journal,
+        control: Control,
+        reporter: Reporter,
+        inbox: Inbox,
+    ) -> None:
+        self._tools = speaker.tools
+        self._most_running = speaker.agent.max_parallel_tools
+        self._options = options
+        self._journal = journal
+        self._control = control
+        self._reporter = reporter
+        self._inbox = inbox
+        self._announced: list[_Announced] = []
+        self._running = 0
+
+    async def run(self) -> None:
+        """Returns when every call has a result, or the loop is to pause."""
+        for group in self._groups():
+            await self._reporter.catch_up()
+            await self._inbox.store_answers(self._tools)
+            if self._control.pausing:
+                break
+            for open_call in group:
+                self._announce(_Announced(open_call))
+            await self._run_announced()
+            if self._announced:
+                break
+        if self._journal.conversation.open_calls:
+            await self._ask_ahead()
+
+    async def close(self, *, for_good: bool) -> None:
+        """Stop what still runs, keep what has returned, and give every start event its end."""
+        try:
+            await self._cancel([each.job for each in self._announced if each.job])
+            for each in self._announced.copy():
+                outcome = (each.job and each.job.outcome) or (for_good and abandoned(each.open_call))
+                if outcome and self._journal.usable:
+                    await self._finish(each, outcome)
+        finally:
+            for each in self._announced.copy():
+                call = each.open_call.call
+                self._end(each, ToolExecutionEnd(call.id, call.name, paused=True, **self._reporter.scope))
+
+    def _groups(self) -> Iterator[list[OpenCall]]:
+        """Each call alone, but for neighbours that may run together."""
+        group: list[OpenCall] = []
+        for open_call in list(self._journal.conversation.open_calls.values()):
+            if group and not (self._is_parallel(group[-1]) and self._is_parallel(open_call)):
+                yield group
+                group = []
+            group.append(open_call)
+        yield group
+
+    def _is_parallel(self, open_call: OpenCall) -> bool:
+        tool = self._tools.by_name.get(open_call.call.name)
+        return tool is not None and tool.parallel
+
+    def _announce(self, each: _Announced) -> None:
+        call = each.open_call.call
+        self._announced.append(each)
+        self._reporter.emit(
+            ToolExecutionStart(call.id, call.name, copy_json(call.args), **self._reporter.scope)
+        )
+
+    async def _run_announced(self) -> None:
+        """Until each has a result or, if the loop is to pause, waits for an answer."""
+        control = self._control
+        while True:
+            for each in self._announced.copy():
+                if each.job:
+                    await self._look_after(each, each.job)
+            for each in self._announced.copy():
+                if not each.job:
+                    await self._advance(each)
+            if not self._announced:
+                return
+            if control.would_pause and all(not each.job or each.job.can_be_left for each in self._announced):
+                await self._reporter.catch_up()  # the reader may answer at once
+                if not control.answers:
+                    return
+            else:
+                await control.news()
+            await self._inbox.store_answers(self._tools)
+
+    async def _advance(self, each: _Announced) -> None:
+        open_call, ready = each.open_call, self._check(each)
+        if isinstance(ready, Outcome):
+            return await self._finish(each, ready)
+        tool, args = ready
+        if isinstance(answer := open_call.answer, ToolResult):
+            await self._finish(
+                each, await returned(tool, open_call.call, args, answer, self._reporter.loop_id)
+            )
+        elif kind := await self._needs(each, tool, args):
+            await self._request(each, kind)
+            if tool.is_client and tool.timeout is not None:
+                await self._time_client(each, tool.timeout)
+        elif not self._control.pausing and self._running != self._most_running:
+            await self._start(each, tool, args)
+        return None
+
+    def _check(self, each: _Announced) -> tuple[AnyTool, dict[str, object]] | Outcome:
+        """The tool and its arguments, or why the call cannot run."""
+        open_call, call = each.open_call, each.open_call.call
+        tool = self._tools.by_name.get(call.name)
+        if open_call.is_denied or (open_call.state == "started" and not (tool and tool.idempotent)):
+            return abandoned(open_call)
+        if tool is None:
+            names = ", ".join(self._tools.by_name) or "none"
+            return failure(call, "unknown_tool", f"There is no tool {call.name}. The tools are: {names}.")
+        if open_call.is_for_client not in (None, tool.is_client):
+            return failure(call, "unknown_tool", f"The tool {call.name} has been replaced since this call.")
+        args = check_arguments(tool, call) if each.args is None else each.args
+        if isinstance(args, Outcome):
+            return args
+        each.args = args
+        return tool, args
+
+    async def _needs(self, each: _Announced, tool: AnyTool, args: dict[str, object]) -> RequestKind | None:
+        """What must be answered before this call can go on."""
+        state, rule = each.open_call.state, tool.needs_approval
+        if state in ("answered", "started") or each.is_cleared:
+            return None
+        if tool.is_client:
+            return "client_tool"
+        if state == "new" and callable(rule):
+            rule = await self._reporter.consult("needs_approval", rule, self._context(each.open_call), args)
+            each.is_cleared = not rule
+        return "approval" if rule or state == "asked" else None
+
+    async def _request(self, each: _Announced, kind: RequestKind) -> None:
+        if not each.has_shown_request:
+            call = each.open_call.call
+            request = ToolActionRequest(kind, call.id, call.name, call.args, **self._reporter.scope)
+            await self._ask(each.open_call, 0, request)
+            each.has_shown_request = True
+
+    async def _ask(self, open_call: OpenCall, position: int, request: ToolActionRequest) -> None:
+        asked = open_call.asked.get(position)
+        if not asked or asked.request.call_id != request.call_id:
+            await self._journal.write(Asked(open_call.call.id, position, request))
+        self._reporter.emit(detached(request))
+
+    async def _time_client(self, each: _Announced, timeout: float) -> None:
+        left = each.open_call.asked[0].at + timeout - time.time()
+        if left <= 0:
+            text = f"The application did not answer within {timeout} s. The call may have taken effect."
+            await self._finish(each, failure(each.open_call.call, "timeout", text))
+        else:
+            if each.alarm:
+                each.alarm.cancel()
+            each.alarm = asyncio.get_running_loop().call_later(left, self._control.notify)
+
+    async def _start(self, each: _Announced, tool: AnyTool, args: dict[str, Any]) -> None:
+        open_call, is_restart = each.open_call, each.open_call.state == "started"
+        self._control.check()
+        await self._journal.write(CallStarted(open_call.call.id))
+        if self._control.stopping and not is_restart:
+            return await self._finish(each, failure(open_call.call, "not_run", "The call was not run."))
+        self._control.check()
+        each.job = Job(
+            tool, open_call.call, args, partial(self._context, open_call), self._control, self._reporter
+        )
+        self._running += 1
+        return None
+
+    def _context(self, open_call: OpenCall) -> ToolContext[Any]:
+        return ToolContext(
+            deps=self._options.get("deps"),
+            call_id=open_call.call.id,
+            loop_id=self._reporter.loop_id,
+            idempotency_key=open_call.idempotency_key,
+            credits=self._options.get("credits"),
+        )
+
+    async def _look_after(self, each: _Announced, job: Job) -> None:
+        """Store a running tool's outcome, or see to its questions."""
+        if job.task.done():
+            return await self._finish(each, job.final_outcome())
+        for question in job.questions.copy():
+            with suppress(InvalidStateError):  # the tool has stopped waiting
+                if answer := each.open_call.answers.get(question.request.call_id):
+                    question.answer.set_result(answer)
+                elif self._control.would_pause and not job.tool.idempotent:
+                    question.answer.set_exception(ToolError(_CANNOT_WAIT))
+            if question.answer.done():
+                job.questions.remove(question)
+            elif not question.is_shown:
+                job.set_clock(running=False)
+                await self._ask(each.open_call, question.position, question.request)
+                question.is_shown = True
+        job.set_clock(running=not job.questions)
+        return None
+
+    async def _ask_ahead(self) -> None:
+        """Before a pause, ask what the turn's later calls will need, so that one reply can answer them all."""
+        seen = {each.open_call.call.id for each in self._announced}
+        await self.close(for_good=False)
+        for open_call in list(self._journal.conversation.open_calls.values()):
+            each = _Announced(open_call)
+            if open_call.call.id in seen or isinstance(ready := self._check(each), Outcome):
+                continue
+            if kind := await self._needs(each, *ready):
+                self._announce(each)
+                await self._request(each, kind)
+                await self.close(for_good=False)
+
+    async def _finish(self, each: _Announced, outcome: Outcome) -> None:
+        message, reporter = outcome.message, self._reporter
+        if outcome.issue:
+            reporter.report(outcome.issue)
+        await self._journal.write(CallFinished(message))
+        result, files = copy_json(message.result), list(message.files) or ()
+        self._end(
+            each,
+            ToolExecutionEnd(
+                message.call_id, message.name, result, message.is_error, files=files, **reporter.scope
+            ),
+        )
+
+    def _end(self, each: _Announced, event: ToolExecutionEnd) -> None:
+        if each.job:
+            each.job.mute()
+            self._running -= 1
+        if each.alarm:
+            each.alarm.cancel()
+        self._announced.remove(each)
+        self._reporter.emit(event)
+
+    async def _cancel(self, jobs: list[Job]) -> None:
+        for _ in range(3):
+            if not (jobs := [job for job in jobs if not job.task.done()]):
+                return
+            for job in jobs:
+                job.cancel()
+            try:
+                await asyncio.wait([job.task for job in jobs], timeout=_CANCEL_GRACE)
+            except asyncio.CancelledError:
+                self._control.absorb_cancellation()
+        for job in jobs:
+            if not job.task.done():
+                logger.error("The tool %s ignores cancellation, and is left running.", job.tool.name)

@@ -1,0 +1,119 @@
+"""Running a compactor, and keeping its cut away from open calls. Nothing is ever deleted."""
+
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from .._base.callbacks import settled
+from .._base.json import scrub
+from .._events import CompactionEnd, CompactionStart
+from .._log.journal import Journal
+from .._log.view import View
+from ..ai import Completion, NessiError, Provider, ProviderError, Request, Usage
+from ..ai._for_loops import is_refusal
+from ..records import Compacted
+from .control import Control
+from .reporter import Reporter
+from .requests import Exchange, Requests
+from .settings import CompactionContext, Compactor
+from .speaker import Speaker
+from .summarize import WHEN_REFUSED, safe_cut, without_summary
+
+_MOST_ROUNDS = 5
+
+
+class Compaction:
+    def __init__(self, journal: Journal, control: Control, reporter: Reporter, requests: Requests) -> None:
+        self._journal = journal
+        self._control = control
+        self._reporter = reporter
+        self._requests = requests
+
+    async def run_if_due(self, speaker: Speaker) -> bool:
+        agent, threshold = speaker.agent, speaker.agent.compact_at
+        if agent.compactor is None or (agent.compactor is WHEN_REFUSED and threshold is None):
+            return False
+        if callable(threshold):
+            is_due = await self._reporter.consult("compact_at", threshold, speaker.context())
+        else:
+            window = agent.provider.context_window
+            is_due = window is not None and speaker.context().tokens >= (threshold or 0.85) * window
+        if is_due:
+            await self.run(speaker, agent.compactor)
+        return is_due
+
+    async def make_room(self, speaker: Speaker, round: int) -> bool:
+        """After a refusal: by the agent's compactor, or by a summary, or at last by leaving messages out."""
+        has_summary = bool(self._journal.conversation.summaries)
+
+        async def rescue(ctx: CompactionContext[Any]) -> tuple[str, int] | None:
+            if round == _MOST_ROUNDS or (has_summary and ctx.new_from == 1):
+                return without_summary(ctx, keep=0)
+            for compactor in dict.fromkeys([speaker.agent.compactor or WHEN_REFUSED, WHEN_REFUSED]):
+                try:
+                    proposal = await settled(compactor(ctx))
+                except ProviderError as error:
+                    if not (is_refusal(error.issue) or error.reason == "unusable_summary"):
+                        raise  # an outage must not cost the history
+                    continue
+                if proposal and proposal[0].strip() and safe_cut(ctx.messages, proposal[1]) > has_summary:
+                    return proposal
+            return without_summary(ctx, keep=0.25)
+
+        if round > _MOST_ROUNDS:
+            return False
+        await self._requests.require_credits()
+        return await self.run(speaker, rescue, overflowed=True)
+
+    async def run(self, speaker: Speaker, compactor: Compactor, *, overflowed: bool = False) -> bool:
+        """Whether a summary was stored."""
+        reporter, record, stored = self._reporter, Compacted(self._reporter.loop_id), None
+        context = CompactionContext(
+            **vars(speaker.context()),
+            overflowed=overflowed,
+            new_from=speaker.view.new_from,
+            request=partial(self._request, record),
+        )
+        reporter.emit(CompactionStart(**reporter.scope))
+        try:
+            try:
+                await reporter.consult("compactor", self._propose, compactor, context, speaker.view, record)
+            finally:
+                if record.summary or record.usage:
+                    await self._journal.write(record)
+                    stored = record.summary
+        finally:
+            reporter.emit(CompactionEnd(stored, **reporter.scope))
+        await self._requests.pay()
+        return stored is not None
+
+    async def _request(self, record: Compacted, provider: Provider, request: Request) -> Completion:
+        await self._requests.require_credits()
+        try:
+            await self._requests.unseen(provider, request, exchange := Exchange())
+        finally:
+            if exchange.usage:
+                record.usage = (record.usage or Usage()) + exchange.usage
+        self._control.check()
+        if exchange.failure:
+            raise ProviderError(exchange.failure)
+        assert exchange.completion
+        return replace(exchange.completion, usage=exchange.usage or Usage())
+
+    async def _propose(
+        self, compactor: Compactor, context: CompactionContext[object], view: View, record: Compacted
+    ) -> None:
+        try:
+            proposal = await settled(compactor(context))
+        except ProviderError as error:  # the history stays as it was, and may still fit
+            self._reporter.report(error.issue)
+            return
+        if proposal is None:
+            return
+        text, end = proposal
+        if not 0 <= end <= len(context.messages):
+            raise NessiError(f"its summary ends at {end}, but there are {len(context.messages)} messages.")
+        end = safe_cut(context.messages, end, has_open_calls=bool(self._journal.conversation.open_calls))
+        if end and text.strip():
+            record.summary, record.end = scrub(text), view.offset + end

@@ -1,0 +1,133 @@
+"""What reaches a run from outside, from any thread: answers, steering, pause, abort and cancellation.
+
+A run can be stopped only inside `with control.interruptible():`, where it waits for a model, a tool, a callback or its
+reader. Writes to the store are outside, and so always finish.
+"""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Container
+from typing import Literal, TypeAlias
+
+from .._base.sync import call_on, resolve
+from .._events import Answer, EndReason, Steer
+
+Ending: TypeAlias = EndReason | Literal["cancelled"]
+
+
+class Ended(Exception):
+    """Unwinds a run to where it writes its end."""
+
+    def __init__(self, reason: Ending) -> None:
+        self.reason = reason
+
+
+class Control:
+    def __init__(self, on_request: Literal["wait", "pause"] | None) -> None:
+        self.on_request = on_request
+        self.stopping: Literal["aborted", "cancelled"] | None = None
+        self.pausing = False
+        self.answers: deque[tuple[Answer, bool]] = deque()
+        """Each with whether its call was known when it came, so that none is kept for a later call."""
+        self.known_calls: Container[str] | None = None
+        self.steering: list[Steer] = []
+        self._closed = False
+        self._lock = threading.Lock()
+        self._task: asyncio.Task[object] | None = None
+        self._depth = 0  # of `interruptible` blocks
+        self._interrupted = False
+        self._has_news = False
+        self._news: asyncio.Future[None] | None = None
+
+    # From outside
+
+    def push(self, answer: Answer) -> bool:
+        with self._lock:
+            if self._closed:
+                return False
+            self.answers.append((answer, self.known_calls is None or answer.call_id in self.known_calls))
+        self.notify()
+        return True
+
+    def steer(self, message: Steer) -> bool:
+        with self._lock:
+            if not self._closed:
+                self.steering.append(message)
+            return not self._closed
+
+    def pause(self) -> None:
+        self.pausing = True
+        self.notify()
+
+    def stop(self, how: Literal["aborted", "cancelled"]) -> None:
+        """Takes no lock, because a finaliser calls it."""
+        self.stopping = "aborted" if self.stopping == "aborted" else how
+        if self._task:
+            call_on(self._task.get_loop(), self._interrupt)
+
+    def notify(self) -> None:
+        self._has_news = True
+        if news := self._news:
+            call_on(news.get_loop(), lambda: resolve(news))
+
+    # From the run
+
+    @property
+    def would_pause(self) -> bool:
+        """Rather than wait for an answer."""
+        return self.pausing or self.on_request == "pause"
+
+    def attach(self) -> None:
+        self._task = asyncio.current_task()
+
+    def close(self, *, unless_steering: bool = False) -> bool:
+        """Accept nothing more."""
+        with self._lock:
+            self._closed = not (unless_steering and self.steering)
+            return self._closed
+
+    async def news(self) -> None:
+        """Wait for a `notify`, unless one has come since the last wait."""
+        with self.interruptible():
+            await asyncio.sleep(0)  # enough for a quick tool, and half the cost of a future
+            self._news = asyncio.get_running_loop().create_future()
+            if not self._has_news:
+                await self._news
+        self._has_news, self._news = False, None
+
+    def check(self) -> None:
+        if self.stopping:
+            raise Ended(self.stopping)
+
+    def absorb_cancellation(self) -> None:
+        """Turn a cancellation of the run's task into an orderly end."""
+        self.stopping = self.stopping or "cancelled"
+        while self._task and self._task.uncancel():
+            pass
+
+    def interruptible(self) -> "Control":
+        """For `with`. A stop cancels what the block awaits, and raises `Ended` from it."""
+        self.check()
+        return self
+
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._depth -= 1
+        if self._depth or asyncio.current_task() is not self._task:
+            return  # between here and the outer block is the application's code, with its own cancel scopes
+        if isinstance(error, asyncio.CancelledError):
+            if not (self.stopping or (self._task and self._task.cancelling())):
+                raise RuntimeError("Something that it waited for was cancelled.") from error
+            self.absorb_cancellation()
+            self.check()
+
+    def _interrupt(self) -> None:
+        if self._task and self._depth and not self._interrupted:
+            if asyncio.current_task() is self._task:  # a cancellation now might land after the block
+                asyncio.get_running_loop().call_soon(self._interrupt)
+            else:
+                self._interrupted = True
+                self._task.cancel()

@@ -1,0 +1,199 @@
+"""The handle that an application holds on a loop."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Generator, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, Literal, Self
+
+from .._base.json import scrub
+from .._base.sync import background_loop, call_on, can_block, resolve, wait
+from .._errors import LoopError, ToolError
+from .._events import Answer, Event, LoopEnd, Steer
+from .input import checked_answer
+from .job import inside_tool
+from .lifecycle import Lifecycle
+
+
+class Loop:
+    """One loop, to be iterated or awaited once. `push`, `steer`, `pause` and `abort` work from any thread."""
+
+    def __init__(self, life: Lifecycle) -> None:
+        self._life = life
+        self._task: asyncio.Task[None] | None = None
+        self._used = False
+
+    @property
+    def loop_id(self) -> str:
+        """A resume without an id learns its id when the loop is entered or starts."""
+        return self._life.loop_id
+
+    def push(self, answer: Answer) -> bool:
+        """Answer a `tool_action_request`. False if the loop has ended: resume it, and push there."""
+        return self._life.control.push(checked_answer(answer))
+
+    def steer(self, text: str, id: str | None = None) -> None:
+        """Add a user message before the next model request. Raises `RuntimeError` once the loop has ended."""
+        if not text.strip():
+            raise ValueError("A steering message cannot be empty.")
+        if not self._life.control.steer(Steer(scrub(text), id)):
+            raise RuntimeError("This loop has ended. Send the message as the input of a new one.")
+
+    def pause(self) -> None:
+        """Start nothing new, let running calls finish, and end as `paused`."""
+        self._life.control.pause()
+
+    def abort(self) -> None:
+        """End now and for good, keeping what has arrived."""
+        self._life.control.stop("aborted")
+
+    async def result(self) -> LoopEnd:
+        """Run to the end. Raises `LoopError` unless the loop stops, pauses or is aborted."""
+        self._use("pause")
+        self._go()
+        async for _ in _Reader(self):
+            pass
+        end = self._life.end
+        assert end
+        if end.pending and inside_tool.get() and self._life.options.get("store") is None:
+            raise ToolError(
+                f"The agent that this tool runs needs an answer for its call to {end.pending[0].name}, and has "
+                "no store to wait in, so that call was not run. Iterate its loop, and pass each request on with "
+                "ctx.request_approval()."
+            )
+        if end.reason in ("stop", "paused", "aborted"):
+            return end
+        raise LoopError(self._explain(end), end) from self._life.cause
+
+    def __await__(self) -> Generator[Any, None, LoopEnd]:
+        return self.result().__await__()
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        self._use("wait")
+        self._life.channel.has_reader = True
+        self._go()
+        return _Reader(self)
+
+    def __iter__(self) -> Generator[Event, None, None]:
+        with closing(self.batches()) as batches:
+            for batch in batches:
+                yield from batch
+
+    def batches(self) -> Generator[list[Event], None, None]:
+        """Sync iteration in lists of the events that are ready, for a reader that flushes its output."""
+        event_loop = background_loop()
+        self._use("wait")
+        channel, woken = self._life.channel, threading.Lock()
+        channel.has_reader = woken.acquire()
+        try:
+            event_loop.call_soon_threadsafe(self._go)
+            while (events := channel.take(woken.release)) is not None:
+                if events:
+                    yield events
+                else:
+                    woken.acquire()
+        finally:
+            if not channel.closed:
+                self._life.control.stop("cancelled")
+                if can_block():
+                    wait(self._close())
+        self._raise_if_refused()
+
+    async def __aenter__(self) -> Self:
+        if self._task or self._used:
+            raise RuntimeError(_USED)
+        event_loop = asyncio.get_running_loop()
+        claimed, self._life.wanted = event_loop.create_future(), event_loop.create_future()
+        self._task = event_loop.create_task(self._life.main(claimed), name="nessi-loop")
+        try:
+            await claimed
+        except asyncio.CancelledError:
+            await self._close()
+            raise
+        self._raise_if_refused()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._used = True
+        await self._close()
+
+    def _use(self, on_request: Literal["wait", "pause"]) -> None:
+        if self._used:
+            raise RuntimeError(_USED)
+        self._used = True
+        self._life.control.on_request = self._life.control.on_request or on_request
+
+    def _go(self) -> None:
+        if wanted := self._life.wanted:
+            call_on(wanted.get_loop(), partial(wanted.set_result, True))
+        else:
+            self._task = asyncio.create_task(self._life.main(None), name="nessi-loop")
+
+    async def _close(self) -> None:
+        """Stop the loop and wait for its clean-up, however often the caller is cancelled meanwhile."""
+        self._life.control.stop("cancelled")
+        if (wanted := self._life.wanted) and not wanted.done():
+            wanted.set_result(False)
+        cancellation = None
+        while self._task and not self._task.done():
+            try:
+                await asyncio.wait([self._task])
+            except asyncio.CancelledError as error:
+                cancellation = error
+        if cancellation:
+            raise cancellation
+
+    def _raise_if_refused(self) -> None:
+        if self._life.mistake:
+            raise self._life.mistake
+
+    def _explain(self, end: LoopEnd) -> str:
+        if end.reason == "max_turns":
+            return f"The loop reached max_turns={self._life.agent.max_turns} without an answer."
+        if end.reason == "no_credits":
+            return "The loop has no credits left (no_credits)."
+        said, cause = end.error.message if end.error else "", str(self._life.cause or "")
+        return f"The loop ended with {end.reason}. {said}" + ("" if cause in said else f": {cause}")
+
+
+_USED = "A Loop runs once. Call agent.run() again for another."
+
+
+class _Reader:
+    """A class, not a generator, so that dropping it stops the loop at once and not in some later task."""
+
+    __slots__ = ("_channel", "_events", "_loop")
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._channel = loop._life.channel
+        self._events: Iterator[Event] = iter(())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        for event in self._events:
+            return event
+        while True:
+            woken = asyncio.get_running_loop().create_future()
+            events = self._channel.take(partial(resolve, woken))
+            if events:
+                self._events = iter(events)
+                return next(self._events)
+            if events is None:
+                self._loop._raise_if_refused()
+                raise StopAsyncIteration
+            try:
+                await woken
+            except asyncio.CancelledError:
+                await self.aclose()
+                raise
+
+    async def aclose(self) -> None:
+        await self._loop._close()
+
+    def __del__(self) -> None:
+        if not self._channel.closed:
+            self._loop._life.control.stop("cancelled")

@@ -1,0 +1,86 @@
+"""How a loop speaks to its application: events to the reader, issues to both reader and log, and callbacks."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar, overload
+
+from .._base.callbacks import MaybeAwaitable, settled
+from .._errors import StoreError, logger, safe_text
+from .._events import Event
+from .._log.journal import Journal
+from ..ai import Issue, IssueEvent, NessiError
+from ..ai._for_loops import Scope
+from .channel import Channel
+from .control import Control, Ended
+
+T = TypeVar("T")
+
+
+class Reporter:
+    def __init__(
+        self, channel: Channel, control: Control, journal: Journal, agent_id: str, loop_id: str
+    ) -> None:
+        self.channel = channel
+        self.loop_id = loop_id
+        self.scope = Scope(agent_id=agent_id, loop_id=loop_id)
+        """The fields that each event gets."""
+        self.cause: BaseException | None = None
+        """The exception behind a `runtime_error`."""
+        self._control = control
+        self._journal = journal
+
+    def enter_turn(self, agent_id: str, index: int) -> None:
+        turn_id = f"{self.loop_id}:{index}"
+        self.scope = Scope(agent_id=agent_id, loop_id=self.loop_id, turn_id=turn_id, turn_index=index)
+
+    def leave_turn(self, agent_id: str) -> None:
+        self.scope = Scope(agent_id=agent_id, loop_id=self.loop_id)
+
+    def emit(self, event: Event) -> None:
+        self.channel.put((event,))
+
+    async def catch_up(self) -> None:
+        """Wait until the reader has seen everything, so that what it does in reply comes before the next step."""
+        if not self.channel.is_read:
+            with self._control.interruptible():
+                await asyncio.sleep(0)  # enough for a quick reader, and half the cost of a future
+                if caught_up := self.channel.caught_up():
+                    await caught_up
+        self._control.check()
+
+    def report(self, issue: Issue) -> None:
+        self._journal.unsaved_issues.append(issue)
+        self.emit(IssueEvent(issue, **self.scope))
+
+    def fail(self, error: BaseException, source: str = "loop") -> Ended:
+        """Report an exception that ends the loop."""
+        source = "store" if isinstance(error, StoreError) else source
+        cause = error.__cause__ or error if isinstance(error, NessiError) else error
+        if not isinstance(cause, NessiError):
+            logger.error("The %s failed.", source, exc_info=cause)
+        self.cause = self.cause or cause
+        text = str(error) if isinstance(error, StoreError) else f"The {source} failed: {safe_text(error)}"
+        self.report(Issue("runtime_error", text, retryable=source == "store", reason=source))
+        return Ended("error")
+
+    @contextmanager
+    def calling(self, source: str) -> Iterator[None]:
+        """Around code whose failure ends the loop, with `source` as the reason."""
+        try:
+            yield
+        except Ended:
+            raise
+        except Exception as error:
+            raise self.fail(error, source) from None
+
+    @overload
+    async def consult(
+        self, source: str, callback: Callable[..., Coroutine[Any, Any, T]], *args: object
+    ) -> T: ...
+    @overload
+    async def consult(self, source: str, callback: Callable[..., MaybeAwaitable[T]], *args: object) -> T: ...
+    async def consult(self, source: str, callback: Callable[..., Any], *args: object) -> Any:
+        """The result of one of the application's callbacks, which a stop interrupts."""
+        with self.calling(source), self._control.interruptible():
+            return await settled(callback(*args))

@@ -1,0 +1,25 @@
+"""All that a loop may use of `nessi.ai` beyond its public names."""
+
+from ._errors import is_refusal
+from ._events import REJECTED_CALL, Scope
+from ._history.omissions import Omission, notice_of, shortened, truncate
+from ._history.recovery import Search, declined
+from ._messages import UNFINISHED
+from ._outlet import Memo, Send
+from ._prices import Purse
+
+__all__ = [
+    "REJECTED_CALL",
+    "UNFINISHED",
+    "Memo",
+    "Omission",
+    "Purse",
+    "Scope",
+    "Search",
+    "Send",
+    "declined",
+    "is_refusal",
+    "notice_of",
+    "shortened",
+    "truncate",
+]

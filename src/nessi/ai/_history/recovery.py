@@ -1,0 +1,316 @@
+"""What to send next when a vendor refuses a history that repair found no fault with.
+
+Only the vendor knows that a file is corrupt, a text is filtered or the whole is too long. Such a refusal
+would come again with every later request, so the request is made again with less in it.
+
+- New input is never touched, and nothing is left out for good unless that made a request pass.
+- The refusal's words are only a hint. Where they do not help, parts of the history are sent alone, to see
+  which the vendor refuses. Those that pass do not overlap, so together they cost one reading of it.
+- If each part passes alone, the trouble is their sum, and only a summary helps: `needs_room`.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from .._errors import ProviderError, is_refusal
+from .._events import BlockStart, Issue, StreamEvent
+from .._messages import AssistantMessage, Message, ToolResultMessage, Usage, UserMessage
+from .._outlet import Outlet, Send
+from .._request import Completion, Request, estimate_tokens
+from .omissions import Omission, Omitted, blanked, files_of, length_of
+
+_MOST_TRIES = 24
+_MOST_PROBES = 40
+_MOST_EMPTY_REPLIES = 3
+_SHORTEST_TEXT = 2000
+_SMALLEST_WINDOW = 500
+
+EMPTY_REPLY = Issue("provider_error", "The model's reply was empty.", retryable=True, reason="empty_reply")
+_GO_ON = UserMessage("Continue.")
+
+# These are loose on purpose: a wrong guess costs a few refused requests.
+# Anthropic: "Could not process image", "The PDF specified was not valid"; Groq: "Too many images provided"
+# Gemini: "Request payload size exceeds the limit: 20971520 bytes"
+_ABOUT_FILES = re.compile(r"\b(image|pdf|file|document|media)s?\b|image_url|payload size", re.I)
+_ABOUT_AMOUNT = re.compile("too m(any|uch)|at most|payload size|more than|number of", re.I)
+# Anthropic: "Invalid `signature` in `thinking` block"; Gemini: "Corrupted thought signature"
+# OpenAI: "The encrypted content for item rs_... could not be verified"
+_ABOUT_SIGNATURES = re.compile("signature|encrypted content|server_tool_use|compaction", re.I)
+
+
+class Recovery:
+    """For a request without a loop: it leaves out only the files or signatures that a refusal names."""
+
+    def __init__(self, send: Send) -> None:
+        self.omissions: list[Omission] = []
+        self._send = send
+        self._tries = 0
+
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
+        """Each further try is a `retry` event."""
+        self._request, self._outlet, self.omissions = request, outlet, []
+        while True:
+            outcome: Completion | ProviderError
+            try:
+                outcome = await self._send(request, outlet)
+            except ProviderError as error:
+                outcome = error
+            issue = outcome.issue if isinstance(outcome, ProviderError) else self._fault_of(outcome)
+            if not (issue and (lighter := await self._next_request(issue))):
+                break
+            self._tries, request = self._tries + 1, lighter
+            await outlet.retry(issue)
+        if isinstance(outcome, ProviderError):
+            raise outcome
+        if issue is EMPTY_REPLY:
+            raise ProviderError(EMPTY_REPLY)
+        return outcome
+
+    def _fault_of(self, completion: Completion) -> Issue | None:
+        """What is wrong with a reply that did not fail."""
+        return None
+
+    async def _next_request(self, issue: Issue) -> Request | None:
+        if self._tries >= _MOST_TRIES or not is_refusal(issue):
+            return None
+        omission = await self._next_omission(issue)
+        if omission is None:
+            return None
+        if omission.messages:
+            lighter = list(self._request.messages)
+            for index in omission.messages:
+                lighter[index] = omission.applied_to(lighter[index])
+            self._request = replace(self._request, messages=lighter)
+            self.omissions = [each for each in self.omissions if not _covers(omission, each)] + [omission]
+        return self._request
+
+    async def _next_omission(self, issue: Issue) -> Omission | None:
+        return self._by_its_words(issue, may_guess=True)
+
+    def _by_its_words(self, issue: Issue, *, may_guess: bool) -> Omission | None:
+        words = (
+            issue.message.removeprefix(f"{self._outlet.origin}: ") if issue.reason == "bad_request" else ""
+        )
+        if _ABOUT_SIGNATURES.search(words) and (signed := self._changed_by("thinking", self._old())):
+            return signed
+        if issue.reason == "unsupported_file":  # some models read images but no documents
+            return self._changed_by("documents", self._old()) or self._changed_by("files", self._old())
+        messages = self._request.messages
+        holders = [index for index in self._old() if files_of(messages[index])]
+        if issue.status == 413:
+            weight = sum(len(file.data) for index in holders for file in files_of(messages[index]))
+            if weight < max(map(length_of, messages)) // 4 > _SHORTEST_TEXT:
+                return None
+        elif not (
+            _ABOUT_FILES.search(words) and (may_guess or len(holders) == 1 or _ABOUT_AMOUNT.search(words))
+        ):
+            return None
+        return self._changed_by("files", holders[: (len(holders) + 1) // 2])
+
+    def _old(self) -> list[int]:
+        messages = self._request.messages
+        new_from = self._request.new_from
+        return [index for index, each in enumerate(messages) if index < new_from or each.role != "user"]
+
+    def _changed_by(self, what: Omitted, indexes: Sequence[int], chars: int = 0) -> Omission | None:
+        """The omission for those of these messages that it would change."""
+        omission, messages = Omission(what, (), chars), self._request.messages
+        changed = [index for index in indexes if omission.applied_to(messages[index]) != messages[index]]
+        return replace(omission, messages=changed) if changed else None
+
+
+class Search(Recovery):
+    """For a loop: it tries whatever it takes to get one answer, also over several turns."""
+
+    def __init__(self, send: Send, *, may_shorten: bool) -> None:
+        super().__init__(send)
+        self.rounds = 0
+        """The turns that it has been used for."""
+        self.needs_room = False
+        """The last refusal can be mended only by a shorter history."""
+        self._may_shorten = may_shorten
+        self._probes = self._empty_replies = 0
+        self._input_passes = False
+
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
+        self.rounds, self.needs_room = self.rounds + 1, False
+        self._culprits: list[int] = []
+        self._unsearched: list[list[int]] | None = None
+        try:
+            return await super().send(request, outlet)
+        except ProviderError as error:
+            if error.reason != "tool_use_failed":
+                raise
+            failure = error.issue
+        # The vendor checks calls itself, and has failed the request for one. The model can try again.
+        await outlet.retry(failure)
+        named = re.search(r"(?:for tool |call tool ')([\w.-]+)", failure.message)
+        issue = Issue(
+            "malformed_tool_call", failure.message, reason="invalid_arguments", name=named and named[1]
+        )
+        outlet.report(issue)
+        return Completion(AssistantMessage([], stop_reason="stop"), outlet.usage or Usage(), "stop", [issue])
+
+    def lasting_omissions(self, *, passed: bool) -> list[Omission]:
+        """Those to keep. What was refused alone must not reach the summariser either."""
+        if self.needs_room:
+            return [Omission("content", self._culprits)] if self._culprits else []
+        return self.omissions if passed else []
+
+    def _fault_of(self, completion: Completion) -> Issue | None:
+        return declined(completion) or (EMPTY_REPLY if is_empty(completion) else None)
+
+    async def _next_request(self, issue: Issue) -> Request | None:
+        if issue is EMPTY_REPLY:
+            self._empty_replies += 1
+            if self._empty_replies >= _MOST_EMPTY_REPLIES:
+                return None
+            nudge = [UserMessage("Your reply was empty. Please answer.")] * (self._empty_replies > 1)
+            return replace(self._request, messages=[*self._request.messages, *nudge])
+        with suppress(ProviderError):  # an outage says nothing about the history
+            return await super()._next_request(issue)
+        return None
+
+    async def _next_omission(self, issue: Issue) -> Omission | None:
+        if not (old := self._old()):
+            return None
+        if named := self._by_its_words(issue, may_guess=False):
+            return named
+        if issue.context_overflow:
+            return await self._make_room(old) if self._may_shorten else None
+        return await self._remove_culprits(old, issue)
+
+    async def _make_room(self, old: list[int]) -> Omission | None:
+        messages, unanswered = self._request.messages, self._never_accepted(old)
+        texts = [index for index in old if messages[index].role == "tool_result" or index in unanswered]
+        if shorter := self._shorter(texts, sum(map(length_of, messages))):
+            return shorter
+        # A summary is for good, so it is not made where the input or the prompt is what does not fit.
+        fixed = estimate_tokens(self._new_input(), self._request)
+        in_doubt = fixed >= max(estimate_tokens(messages, self._request) // 2, _SMALLEST_WINDOW)
+        self.needs_room = not (in_doubt or self.rounds > 1) or await self._is_history_at_fault()
+        return None
+
+    def _shorter(self, indexes: list[int], total: int) -> Omission | None:
+        """Cuts the longest texts, if that frees a quarter of `total`: less would be used up again soon."""
+        messages = self._request.messages
+        lengths = {each: length_of(messages[each]) for each in indexes if messages[each].role != "assistant"}
+        limit = max(lengths.values(), default=0)
+        while limit > _SHORTEST_TEXT:
+            limit = max(limit // 4, _SHORTEST_TEXT)
+            if sum(max(length - limit, 0) for length in lengths.values()) >= total // 4:
+                return self._changed_by("middle", list(lengths), limit)
+        return None
+
+    async def _remove_culprits(self, old: list[int], issue: Issue) -> Omission | None:
+        messages, is_filtered = self._request.messages, issue.reason in ("content_filter", "refusal")
+        if self._unsearched is None:
+            newest = self._never_accepted(old)
+            self._unsearched = [part for part in (newest, old[: len(old) - len(newest)]) if part]
+            unanswered = [index for index in newest if messages[index].role != "tool_result"]
+            inputs = [index for index in unanswered if messages[index].role == "user"]
+            if len(inputs) == 1 and (is_filtered or files_of(messages[inputs[0]])):
+                self._culprits = unanswered  # what an earlier loop failed on needs no search
+        while not (omission := self._less_of_culprits(is_filtered)):
+            # A refusal that comes after some output cannot be told from the start of a reply.
+            if self._outlet.has_output or not await self._is_history_at_fault():
+                return None
+            if not self._unsearched:
+                break
+            self._culprits += await self._refused_alone(self._unsearched.pop(0))
+            if not (self._unsearched or self._culprits):
+                return Omission("content", ())  # once more as it is, since the refusal may have been chance
+        else:
+            return omission
+        # What a filter lets through without the new input is not to blame.
+        self.needs_room = self._may_shorten and not (is_filtered and await self._passes(old))
+        return None
+
+    def _less_of_culprits(self, is_filtered: bool) -> Omission | None:
+        culprits, messages = self._culprits, self._request.messages
+        omission = self._changed_by("files", culprits) or self._changed_by("thinking", culprits)
+        if not omission and self._may_shorten and not is_filtered:
+            omission = self._shorter(culprits, sum(length_of(messages[index]) for index in culprits))
+        return omission or self._changed_by("content", culprits)
+
+    async def _refused_alone(self, part: list[int]) -> list[int]:
+        if self._probes >= _MOST_PROBES or await self._passes(part):
+            return []
+        if len(part) == 1:
+            return part
+        newer = await self._refused_alone(part[len(part) // 2 :])
+        return await self._refused_alone(part[: len(part) // 2]) + newer
+
+    async def _is_history_at_fault(self) -> bool:
+        self._input_passes = self._input_passes or await self._probe(self._new_input() or [_GO_ON])
+        return self._input_passes
+
+    async def _passes(self, part: list[int]) -> bool:
+        """Sends these messages alone, but for blanks that keep calls and results together."""
+        messages, start, end = self._request.messages, part[0], part[-1] + 1
+        while start and isinstance(messages[start], ToolResultMessage):
+            start -= 1
+        while end < len(messages) and isinstance(messages[end], ToolResultMessage):
+            end += 1
+        before, after = map(blanked, messages[start : part[0]]), map(blanked, messages[part[-1] + 1 : end])
+        return await self._probe([_GO_ON, *before, *messages[part[0] : part[-1] + 1], *after, _GO_ON])
+
+    async def _probe(self, messages: list[Message]) -> bool:
+        """Whether the vendor starts to answer. Nothing of that answer is used, and the request pays for it."""
+        self._probes += 1
+        trial = Outlet(_hang_up, memo={}, purse=self._outlet.purse)
+        try:
+            return not declined(
+                await self._send(self._request.replace(messages=messages, new_messages=1), trial)
+            )
+        except _Answering:
+            return True
+        except ProviderError as error:
+            if is_refusal(error.issue):
+                return False
+            raise
+        finally:
+            trial.close(None)
+            self._outlet.add_usage(trial.usage)
+
+    def _new_input(self) -> list[Message]:
+        return list(self._request.messages[self._request.new_from :])
+
+    def _never_accepted(self, old: list[int]) -> list[int]:
+        """What follows the last reply that went well."""
+        for index in reversed(old):
+            message = self._request.messages[index]
+            if isinstance(message, AssistantMessage) and message.stop_reason != "error":
+                return [each for each in old if each > index]
+        return old
+
+
+class _Answering(BaseException):
+    """Ends a probe. No wrapper takes it for a failure."""
+
+
+def _hang_up(events: list[StreamEvent]) -> None:
+    if any(isinstance(event, BlockStart) for event in events):
+        raise _Answering
+
+
+def declined(completion: Completion) -> Issue | None:
+    if completion.finish_reason != "error":
+        return None
+    text = f"The model declined to answer: {completion.refusal or 'no reason given'}"
+    return Issue("provider_error", text, reason="refusal")
+
+
+def is_empty(completion: Completion) -> bool:
+    """It has ended in the ordinary way, with nothing but thinking or blank space."""
+    message = completion.message
+    return completion.finish_reason == "stop" and not (
+        message.paused or completion.issues or message.text.strip()
+    )
+
+
+def _covers(later: Omission, earlier: Omission) -> bool:
+    return later.what in ("content", earlier.what) and set(earlier.messages) <= set(later.messages)

@@ -1,0 +1,234 @@
+"""History repair: whatever was stored, a request is made of rounds that every vendor accepts.
+
+A round is an assistant message and what answers it. After repair:
+- the first round has no assistant message, and each round ends with results or a user message,
+  but for a turn that this model has paused: that ends the history, and is one message with its continuation;
+- each call has one result, in the order of the calls, and no result lacks its call;
+- call ids are unique, and ids and names fit the vendor's pattern;
+- no message is empty, nor is any text but one with a vendor's data, and neighbouring user messages are one;
+- a file that the vendor would refuse is a note that says so, or in new input an error;
+- a vendor's own data (thinking, signatures) is there only for the model that it came from;
+- thinking that came between tags is text again;
+- an unfinished answer that nobody replied to is left out, so that the model starts it again.
+
+The stored messages are never changed, and repairing twice changes nothing.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..._base.limits import MB
+from .._errors import ProviderError
+from .._messages import (
+    UNFINISHED,
+    AssistantMessage,
+    Block,
+    File,
+    Message,
+    Part,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
+from .._reply.think_tags import as_written
+
+_WithFiles = TypeVar("_WithFiles", bound=UserMessage | ToolResultMessage)
+
+_NO_RESULT = {"error": "The call was interrupted, and has no result.", "reason": "interrupted"}
+_NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    """What one vendor demands of a history."""
+
+    call_id: str = r"[a-zA-Z0-9_-]{1,40}"
+    """A pattern that must admit nine hex digits, which other ids are turned into."""
+    media_types: tuple[str, ...] = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+    """The files that it takes."""
+    image_limit: int | None = None
+    file_limit: int | None = None
+    """The most characters of base64 in one image, and in one file of any kind."""
+
+
+class Round(Struct, gc=False):
+    blocks: Sequence[Block]
+    """Of the assistant's message. Empty in the first round alone."""
+    results: list[ToolResultMessage]
+    user: list[Text | File]
+
+
+class Repairer:
+    """Repairs a growing history, looking at each finished round once."""
+
+    def __init__(self, rules: Rules, origin: str) -> None:
+        self._rules = rules
+        self._origin = origin
+        self._id_fits: Callable[[str], Any] = re.compile(rules.call_id).fullmatch
+        if not self._id_fits("0123abcde"):
+            raise ValueError(f"Rules.call_id must admit nine hex digits, and {rules.call_id!r} does not.")
+        self._used_ids: set[str] = set()
+        self._names: dict[str, str] = {}
+        # The last round, which can still grow: its blocks, and where the messages that answer them start.
+        self._blocks: list[Block] = []
+        self._start = 0
+        self._is_paused = False
+
+    @property
+    def settled(self) -> int:
+        """How many messages it will not look at again."""
+        return self._start
+
+    def advance(self, messages: Sequence[Message], new_from: int) -> list[Round]:
+        """The rounds not returned as finished before. All but the last one are finished."""
+        self._refuse_new_files(messages[new_from:])
+        rounds = []
+        blocks, start, is_paused = self._blocks, self._start, self._is_paused
+        results: list[ToolResultMessage] = []
+        user: list[Text | File] = []
+        # `type(...) is` here and below, since it is far cheaper than isinstance; these classes are final.
+        for index, message in enumerate(messages[start:], start):
+            if type(message) is UserMessage:
+                for part in message.content:
+                    if type(part) is Text and part.text and not part.text.isspace():
+                        user.append(part)
+                    else:
+                        user += self._usable_part(part)
+            elif type(message) is ToolResultMessage:
+                results.append(message)
+            elif type(message) is AssistantMessage and (usable := self._usable_blocks(message)):
+                if message.stop_reason in UNFINISHED and _is_abandoned(message, messages, index):
+                    continue
+                if is_paused and not (results or user):
+                    usable = blocks + usable
+                else:
+                    rounds.append(self._round(blocks, results, user))
+                blocks, start, results, user = usable, index + 1, [], []
+                is_paused = message.paused and any(block.origin for block in usable)
+        last = self._round(blocks, results, user)
+        if is_paused and not user:
+            last.user = []
+        self._blocks, self._start, self._is_paused = blocks, start, is_paused
+        self._used_ids.difference_update(result.call_id for result in last.results)
+        return [*rounds, last]
+
+    def _usable_part(self, part: Part) -> list[Text | File]:
+        if isinstance(part, File):
+            return [Text(_left_out(why)) if (why := self._why_refused(part)) else part]
+        text = part if isinstance(part, str) else part.text
+        return [Text(text)] if text.strip() else []
+
+    def _usable_blocks(self, message: AssistantMessage) -> list[Block]:
+        blocks: list[Block] = []
+        says_something = has_tags = False
+        for block in message.content:
+            if type(block) is Text:
+                if block.text and not block.text.isspace():
+                    says_something = True
+                elif block.origin != self._origin:
+                    continue
+                elif block.extra and "before" in block.extra:  # it carries blocks of the vendor's own
+                    says_something = True
+                elif not block.signature:
+                    continue
+            elif type(block) is ToolCall:
+                says_something = True
+            elif block.origin != self._origin:
+                continue
+            elif block.extra and "tags" in block.extra:
+                has_tags = True
+            if (block.origin or block.signature or block.extra) and block.origin != self._origin:
+                block = replace(block, signature=None, extra=None, origin=None)
+            blocks.append(block)
+        return [] if not says_something else as_written(blocks) if has_tags else blocks
+
+    def _round(self, blocks: list[Block], stored: list[ToolResultMessage], user: list[Text | File]) -> Round:
+        repaired, results = [], []
+        for block in blocks:
+            if type(block) is ToolCall:
+                result = _take_result(block, stored)
+                call_id = self._wire_id(block.id)
+                name = self._names.get(block.name) or self._wire_name(block.name)
+                if call_id != block.id or name != block.name:
+                    block = replace(block, id=call_id, name=name)
+                if call_id != result.call_id or name != result.name:
+                    result = replace(result, call_id=call_id, name=name)
+                results.append(with_notes(result, self._why_refused) if result.files else result)
+            repaired.append(block)
+        return Round(repaired, results, user if user or results else [Text("Continue.")])
+
+    def _wire_id(self, call_id: str) -> str:
+        while call_id in self._used_ids or not self._id_fits(call_id):
+            call_id = hashlib.sha256(ascii((call_id, len(self._used_ids))).encode()).hexdigest()[:9]
+        self._used_ids.add(call_id)
+        return call_id
+
+    def _wire_name(self, name: str) -> str:
+        return self._names.setdefault(name, _NOT_IN_NAME.sub("_", name)[:64] or "_")
+
+    def _why_refused(self, file: File) -> str | None:
+        rules, kind = self._rules, file.media_type
+        if kind not in rules.media_types:
+            return f"a file of type {kind}; this provider takes {', '.join(rules.media_types) or 'no files'}"
+        limit = (rules.image_limit if kind.startswith("image/") else None) or rules.file_limit
+        if limit and len(file.data) > limit:
+            return f"a file of type {kind} that is larger than this provider's {limit * 0.75 / MB:.3g} MB"
+        return None if file.data else f"an empty file of type {kind}"
+
+    def _refuse_new_files(self, messages: Sequence[Message]) -> None:
+        """Only the newest input is refused: an older file would make every later request fail."""
+        for message in messages:
+            for part in message.content if isinstance(message, UserMessage) else ():
+                if isinstance(part, File) and (why := self._why_refused(part)):
+                    raise ProviderError(f"cannot send {why}", reason="unsupported_file")
+
+
+def _take_result(call: ToolCall, stored: list[ToolResultMessage]) -> ToolResultMessage:
+    """It is the first one, unless calls ran in parallel."""
+    for position, result in enumerate(stored):
+        if result.call_id == call.id:
+            return stored.pop(position)
+    return ToolResultMessage(call.id, call.name, _NO_RESULT, True)
+
+
+def _is_abandoned(message: AssistantMessage, messages: Sequence[Message], index: int) -> bool:
+    is_unanswered = index + 1 == len(messages) or isinstance(messages[index + 1], AssistantMessage)
+    return is_unanswered and not message.tool_calls
+
+
+def with_notes(message: _WithFiles, why_refused: Callable[[File], str | None]) -> _WithFiles:
+    """The message with a note in place of each file that is refused."""
+    if isinstance(message, UserMessage):
+        content = [
+            Text(_left_out(why)) if isinstance(part, File) and (why := why_refused(part)) else part
+            for part in message.content
+        ]
+        return replace(message, content=content)
+    notes = [_left_out(why) for file in message.files if (why := why_refused(file))]
+    if not notes:
+        return message
+    files = [file for file in message.files if not why_refused(file)]
+    return replace(message, result={"result": message.result, "notes": notes}, files=files)
+
+
+def _left_out(why: str) -> str:
+    return f"[A file is left out here: {why}.]"
+
+
+def repair(messages: Sequence[Message], rules: Rules = Rules(), origin: str = "") -> list[Message]:  # noqa: B008
+    """A copy of `messages` that a vendor with these rules accepts, for providers of one's own."""
+    return list(_flatten(Repairer(rules, origin).advance(messages, len(messages) - 1)))
+
+
+def _flatten(rounds: Iterable[Round]) -> Iterator[Message]:
+    for round in rounds:
+        if round.blocks:
+            yield AssistantMessage(round.blocks, paused=not (round.results or round.user))
+        yield from round.results
+        if round.user:
+            yield UserMessage(round.user)

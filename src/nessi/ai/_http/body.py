@@ -1,0 +1,69 @@
+"""A request as bytes. Each finished round is encoded once, which also keeps the prefix stable for caches."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from ..._base.json import encode
+from .._history.repair import Repairer, Rules
+from .._messages import Message
+from .._request import Request
+
+if TYPE_CHECKING:
+    from .provider import HttpProvider
+
+_PIECE_BYTES = 64 * 1024
+_ROUNDS_AT_ONCE = 32  # few enough that their objects are gone before the garbage collector looks
+
+
+class BodyEncoder:
+    """Encodes the requests of one conversation, and starts again when their old messages have changed."""
+
+    def __init__(self, provider: "HttpProvider", rules: Rules) -> None:
+        self._provider = provider
+        self._rules = rules
+        self._options: Request | None = None
+        self._head = b""
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._repairer = Repairer(self._rules, f"{self._provider.name}:{self._provider.model}")
+        self._settled: list[Message] = []
+        self._pieces: list[bytes] = []  # of finished rounds, as is the piece that is being filled
+        self._filling = bytearray()
+
+    def encode(self, request: Request) -> list[bytes]:
+        """The body in pieces, so that a long history is not copied whole for each request."""
+        provider = self._provider
+        options = replace(request, messages=(), new_messages=0)
+        if options != self._options:
+            body = _merge(provider.settings(options), options.extra_body or {})
+            preamble = body.pop(provider.messages_key, [])
+            self._head = encode(body | {provider.messages_key: preamble})[:-2] + (b"," if preamble else b"")
+            self._options = options
+        history = request.messages if type(request.messages) is list else list(request.messages)
+        if history[: len(self._settled)] != self._settled:  # quick, since a list compares identities first
+            self._start_again()
+        *finished, last = self._repairer.advance(history, request.new_from)
+        self._settled += history[len(self._settled) : self._repairer.settled]
+        for start in range(0, len(finished), _ROUNDS_AT_ONCE):
+            messages: list[Any] = []
+            for round in finished[start : start + _ROUNDS_AT_ONCE]:
+                messages += provider.messages(round)
+            self._filling += memoryview(encode(messages))[1:-1]
+            self._filling += b","
+            if len(self._filling) >= _PIECE_BYTES:
+                self._pieces.append(bytes(self._filling))
+                self._filling.clear()
+        end = b"".join((self._filling, memoryview(encode(provider.messages(last)))[1:], b"}"))
+        return [self._head, *self._pieces, end] if self._pieces else [self._head + end]
+
+
+def _merge(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects are merged, other values replaced, and None removes a key."""
+    merged = dict(body)
+    for key, value in extra.items():
+        both_objects = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merge(merged[key], value) if both_objects else value
+    return {key: value for key, value in merged.items() if value is not None}

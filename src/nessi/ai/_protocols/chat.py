@@ -1,0 +1,229 @@
+"""Requests in the Chat Completions protocol. What differs between its hosts is a `Dialect`."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
+
+from msgspec import Struct
+
+from ..._base.json import to_json
+from .._history.repair import Round, Rules
+from .._http.provider import Decoder, HttpProvider, ProviderOptions
+from .._http.service import Host
+from .._messages import Block, File, Text, Thinking, ToolResultMessage
+from .._reply.assembly import Reply
+from .._request import Options, ResponseFormat, ToolSpec, result_text
+from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
+from .chat_decoder import ChatDecoder
+from .models import openai_model, sampling
+
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+# These rules come with a model's chat template, so they hold wherever the model runs.
+MISTRAL_MODELS = "(?i)(mi[sx]|mini?s|magis|devs|codes|pix|vox|maths)tral"
+MISTRAL_BRIDGE = {"role": "assistant", "content": "I have the results."}
+"""Goes between a tool result and a user message, which Mistral's models refuse as neighbours."""
+UNSIGNED = "skip_thought_signature_validator"
+"""Google's stand-in for the signature of a call that another model made."""
+_MISTRAL_CALL_ID = "[a-zA-Z0-9]{9}"
+_CALL_IDS = {
+    "(?i)kimi": "[a-zA-Z0-9_.:-]{1,128}",  # it calls worse when its ids, "functions.name:0", are changed
+    "(?i)gemini": "[a-zA-Z0-9_-]{1,128}",  # OpenRouter finds a call's thought signature by its id
+}
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    max_tokens: str = "max_tokens"
+    """The name of the output limit."""
+    effort: Callable[[str], dict[str, Any]] = lambda effort: {"reasoning_effort": effort}
+    maps_options: bool = False
+    """The host itself turns the output limit and "max" effort into what a model takes."""
+    asks_for_usage: bool = True
+    media_types: tuple[str, ...] = (*IMAGES, "application/pdf")
+    file_models: str = ""
+    """A pattern for the models that take files."""
+    pdf: Callable[[str, str], dict[str, Any]] = lambda name, url: {
+        "type": "file",
+        "file": {"filename": name, "file_data": url},
+    }
+    schema_models: str | None = ""
+    """A pattern for the models that take a JSON Schema as their format; None if none does."""
+    strict: bool = False
+    """A format is only enforced if it is marked strict, and its root must be an object."""
+    streams_formats: bool = True
+    cache_control_models: str | None = None
+    """A pattern for the models that cache a prompt only when asked to."""
+    wants_reasoning: bool = False
+    """A message with calls is refused without `reasoning_content`, also one of another model."""
+    mistral_rules: bool = False
+
+
+class ChatCompletions(HttpProvider):
+    def __init__(self, model: str, host: Host, dialect: Dialect, **options: Unpack[ProviderOptions]) -> None:
+        super().__init__(model, host, **options)
+        self._dialect = dialect
+        self._mistral_rules = dialect.mistral_rules or self._is(MISTRAL_MODELS)
+        self._signs_calls = self._is("^(models/|google/)?gemini-[3-9]") and host.name != "openrouter"
+        call_id = next((ids for models, ids in _CALL_IDS.items() if self._is(models)), Rules().call_id)
+        self.rules = Rules(
+            call_id=_MISTRAL_CALL_ID if self._mistral_rules else call_id,
+            media_types=dialect.media_types if self._is(dialect.file_models) else (),
+        )
+
+    def path(self) -> str:
+        return "/chat/completions"
+
+    def supports_format(self, response_format: ResponseFormat) -> bool:
+        root_fits = not self._dialect.strict or is_object(response_format)
+        return root_fits and self._is(self._dialect.schema_models)
+
+    def settings(self, options: Options) -> dict[str, Any]:
+        dialect, format, system = self._dialect, options.response_format, options.system_prompt
+        if format and not self.supports_format(format):
+            system = schema_prompt(system, format.schema)
+        streams = self.streams and (dialect.streams_formats or not format)
+        temperature, effort = sampling(self.model, options, has_max=dialect.maps_options)
+        known = None if dialect.maps_options else openai_model(self.model)
+        max_tokens = "max_completion_tokens" if known and known.efforts else dialect.max_tokens
+        return {
+            "model": self.model,
+            "stream": streams,
+            "stream_options": {"include_usage": True} if streams and dialect.asks_for_usage else None,
+            "temperature": temperature,
+            max_tokens: options.max_output_tokens,
+            **(dialect.effort(effort) if effort else {}),
+            "cache_control": {"type": "ephemeral"} if self._is(dialect.cache_control_models) else None,
+            "tools": function_tools(options.tools),
+            "response_format": format and self._format(format),
+            "messages": [{"role": "system", "content": system}] if system else [],
+        }
+
+    def messages(self, round: Round) -> list[Any]:
+        messages = [self._assistant(round.blocks)] if round.blocks else []
+        user = round.user
+        for result in round.results:
+            messages.append(
+                {"role": "tool", "tool_call_id": result.call_id, "content": result_text(result.result)}
+            )
+            if result.files and user is round.user:
+                user = [*files_of(round.results), *user]
+        if user:
+            if round.results and self._mistral_rules:
+                messages.append(MISTRAL_BRIDGE)
+            messages.append({"role": "user", "content": self._user_content(user)})
+        return messages
+
+    def decoder(self, reply: Reply) -> Decoder:
+        return ChatDecoder(reply)
+
+    def _is(self, models: str | None) -> bool:
+        return models is not None and re.search(models, self.model) is not None
+
+    def _format(self, format: ResponseFormat) -> dict[str, Any] | None:
+        if not self.supports_format(format):
+            return {"type": "json_object"} if is_object(format) else None
+        name = format_name(format)
+        if self._dialect.strict and (schema := strict_schema(format.schema)):
+            return {"type": "json_schema", "json_schema": {"name": name, "schema": schema, "strict": True}}
+        return {"type": "json_schema", "json_schema": {"name": name, "schema": object_schema(format.schema)}}
+
+    def _assistant(self, blocks: Sequence[Block]) -> dict[str, Any]:
+        text, thoughts = "", []
+        calls: list[dict[str, Any]] = []
+        for block in blocks:
+            if block.type == "text":
+                text += block.text
+            elif block.type == "tool_call":
+                function = {"name": block.name, "arguments": to_json(block.args)}
+                call: dict[str, Any] = {"id": block.id, "type": "function", "function": function}
+                if block.signature or (self._signs_calls and not calls):
+                    call["extra_content"] = {"google": {"thought_signature": block.signature or UNSIGNED}}
+                calls.append(call)
+            else:
+                thoughts.append(block)
+        message: dict[str, Any] = {"role": "assistant", "content": text or None}
+        if calls:
+            message["tool_calls"] = calls
+            if self._dialect.wants_reasoning:
+                message["reasoning_content"] = ""
+        return message | _reasoning(thoughts, text) if thoughts else message
+
+    def _user_content(self, parts: list[Text | File]) -> Any:
+        if len(parts) == 1 and isinstance(parts[0], Text):
+            return parts[0].text
+        texts = [part.text for part in parts if isinstance(part, Text)]
+        if len(texts) == len(parts):
+            return "\n\n".join(texts)  # some servers take no list
+        return [
+            {"type": "text", "text": part.text} if isinstance(part, Text) else self._file(part)
+            for part in parts
+        ]
+
+    def _file(self, file: File) -> dict[str, Any]:
+        url = data_url(file)
+        if file.media_type.startswith("image/"):
+            return {"type": "image_url", "image_url": {"url": url}}
+        return self._dialect.pdf(file.filename or "document.pdf", url)
+
+
+def function_tools(tools: Sequence[ToolSpec]) -> list[dict[str, Any]] | None:
+    functions = [
+        {"name": tool.name, "description": tool.description, "parameters": tool_schema(tool.parameters)}
+        for tool in tools
+    ]
+    return [{"type": "function", "function": function} for function in functions] or None
+
+
+def files_of(results: Sequence[ToolResultMessage]) -> list[Text | File]:
+    """A tool message holds only text, so its files follow in a user message."""
+    parts: list[Text | File] = []
+    for result in results:
+        if result.files:
+            parts += Text(f"Files from {result.name} (call {result.call_id}):"), *result.files
+    return parts
+
+
+def format_name(format: ResponseFormat) -> str:
+    return re.sub("[^a-zA-Z0-9_-]", "_", format.name)[:64] or "output"
+
+
+def data_url(file: File) -> str:
+    return f"data:{file.media_type};base64,{file.data}"
+
+
+def is_object(format: ResponseFormat) -> bool:
+    return object_schema(format.schema).get("type") == "object"
+
+
+def _reasoning(thoughts: list[Thinking], text: str) -> dict[str, Any]:
+    """The fields that return reasoning the way it came; see `ChatDecoder`."""
+    fields: dict[str, Any] = {}
+    details: list[dict[str, Any]] = []
+    chunks: list[dict[str, Any]] = []
+    for block in thoughts:
+        extra = block.extra or {}
+        if (field := extra.get("field")) == "content":
+            chunks.append({"type": "thinking", "thinking": [{"type": "text", "text": block.thinking}]})
+            if block.signature:
+                chunks[-1]["signature"] = block.signature
+        elif field:
+            fields[field] = fields.get(field, "") + block.thinking
+        for detail in extra.get("details", ()):
+            if details and detail.get("signature") and not detail.get("text") and _is_unsigned(details[-1]):
+                # The signature came after its block's end.
+                details[-1] = details[-1] | {"signature": detail["signature"]}
+            else:
+                details.append(detail)
+    if details:
+        fields.pop("reasoning", None)  # OpenRouter's digest of the details
+        if usable := [detail for detail in details if not _is_unsigned(detail)]:
+            fields["reasoning_details"] = usable
+    if chunks:
+        fields["content"] = [*chunks, {"type": "text", "text": text}] if text else chunks
+    return fields
+
+
+def _is_unsigned(detail: dict[str, Any]) -> bool:
+    """Claude refuses its own thinking without the signature, as an abort leaves it."""
+    is_claudes = detail.get("type") == "reasoning.text" and str(detail.get("format")).startswith("anthropic")
+    return is_claudes and not detail.get("signature")

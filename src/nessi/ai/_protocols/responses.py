@@ -1,0 +1,470 @@
+"""OpenAI's Responses protocol. Nothing is stored at the vendor: each request holds the whole history."""
+
+import re
+from typing import Any
+
+from msgspec import Raw, Struct, json
+from msgspec.structs import replace
+
+from ..._base.json import decode, encode, to_json
+from ..._base.limits import MB
+from .._errors import vendor_error
+from .._events import BlockKind
+from .._history.repair import Round, Rules
+from .._http.provider import Decoder, HttpProvider
+from .._messages import File, Text, Thinking, Usage, service_tier
+from .._reply.assembly import Draft, Reply
+from .._request import Options, ResponseFormat, result_text
+from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
+from .chat import data_url, files_of, format_name, is_object
+from .models import openai_model, sampling
+
+_OPENAI_MODEL = re.compile(r"o\d|gpt-\d")
+
+
+class Responses(HttpProvider):
+    messages_key = "input"
+    rules = Rules(call_id=r"[a-zA-Z0-9_-]{1,64}", file_limit=50 * MB * 4 // 3)
+
+    def path(self) -> str:
+        return "/responses"
+
+    def supports_format(self, response_format: ResponseFormat) -> bool:
+        return is_object(response_format)
+
+    def settings(self, options: Options) -> dict[str, Any]:
+        model, format, known = self.model, options.response_format, openai_model(self.model)
+        temperature, effort = sampling(model, options)
+        thinks, is_plain = effort not in (None, "none"), known and not known.efforts
+        prompt, is_native = options.system_prompt, format and self.supports_format(format)
+        if format and not (is_native and _OPENAI_MODEL.match(model)):  # llama.cpp ignores the format
+            prompt = schema_prompt(prompt, format.schema)
+        return {
+            "model": model,
+            "stream": self.streams,
+            "store": False,
+            "include": None if is_plain else ["reasoning.encrypted_content"],
+            "temperature": temperature,
+            "max_output_tokens": options.max_output_tokens,
+            "reasoning": {"effort": effort} | ({"summary": "auto"} if thinks else {}) if effort else None,
+            "text": {"format": _format(format)} if format and is_native else None,
+            "tools": [
+                {
+                    "type": "function",
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool_schema(tool.parameters),
+                    "strict": False,  # left out, it makes every optional parameter required
+                }
+                for tool in options.tools
+            ]
+            or None,
+            "instructions": prompt or None,
+        }
+
+    def messages(self, round: Round) -> list[Any]:
+        items, user = _assistant_items(round), round.user
+        for result in round.results:
+            output: Any = result_text(result.result)
+            if result.files and _OPENAI_MODEL.match(self.model):
+                output = [_part(Text(output)), *map(_part, result.files)]
+            elif result.files:  # llama.cpp refuses them in a result
+                user = files_of(round.results) + round.user
+            items.append({"type": "function_call_output", "call_id": result.call_id, "output": output})
+        if user:
+            only = user[0] if len(user) == 1 else None
+            content = only.text if isinstance(only, Text) else [_part(part) for part in user]
+            items.append({"role": "user", "content": content})
+        return items
+
+    def decoder(self, reply: Reply) -> Decoder:
+        return _Decoder(reply)
+
+
+def _format(format: ResponseFormat) -> dict[str, Any]:
+    strict = strict_schema(format.schema)
+    return {
+        "type": "json_schema",
+        "name": format_name(format),
+        "schema": strict or object_schema(format.schema),
+        "strict": strict is not None,
+    }
+
+
+def _part(part: Text | File) -> dict[str, Any]:
+    if part.type == "text":
+        return {"type": "input_text", "text": part.text}
+    url = data_url(part)
+    if part.media_type.startswith("image/"):
+        return {"type": "input_image", "image_url": url, "detail": "auto"}
+    return {"type": "input_file", "filename": part.filename or "document.pdf", "file_data": url}
+
+
+def _assistant_items(round: Round) -> list[dict[str, Any]]:
+    """Reasoning goes back only with an item after it, and an item has its id only after its reasoning."""
+    items: list[dict[str, Any]] = []
+    thoughts: list[Thinking] = []
+    reasoned = False
+    for block in round.blocks:
+        if block.type == "thinking":
+            thoughts.append(block)
+            continue
+        if thoughts:
+            reasoning = _reasoning_items(thoughts)
+            items += reasoning
+            reasoned, thoughts = bool(reasoning), []
+        extra = block.extra
+        item_id = extra.get("id") if extra and reasoned else None
+        item: dict[str, Any]
+        if block.type == "tool_call":
+            arguments = to_json(block.args)
+            item = {"type": "function_call", "call_id": block.id, "name": block.name, "arguments": arguments}
+        elif item_id:
+            content = [{"type": "output_text", "text": block.text, "annotations": []}]
+            item = {"type": "message", "role": "assistant", "status": "completed", "content": content}
+        else:
+            item = {"type": "message", "role": "assistant", "content": block.text}
+        if item_id:
+            item["id"] = item_id
+        if extra and "phase" in extra:
+            item["phase"] = extra["phase"]
+        items.append(item)
+    return items
+
+
+def _reasoning_items(thoughts: list[Thinking]) -> list[dict[str, Any]]:
+    """Each part of an item is a block. An item that holds only summaries would be looked up by its id."""
+    items: dict[str, dict[str, Any]] = {}
+    for block in thoughts:
+        if block.extra and (item_id := block.extra.get("id")):
+            item = items.setdefault(item_id, {"type": "reasoning", "id": item_id, "summary": []})
+            if block.thinking and "raw" in block.extra:
+                item.setdefault("content", []).append({"type": "reasoning_text", "text": block.thinking})
+            elif block.thinking:
+                item["summary"].append({"type": "summary_text", "text": block.thinking})
+            if block.signature:
+                item["encrypted_content"] = block.signature
+    return [item for item in items.values() if "encrypted_content" in item or "content" in item]
+
+
+class _Typed(Struct, gc=False):
+    type: str = ""
+
+
+class _Part(Struct, gc=False):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(Struct, gc=False):
+    type: str
+    id: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    content: list[_Part] | str | None = None
+    summary: list[_Part | str] | None = None
+    encrypted_content: str | None = None
+    phase: str | None = None
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    reason: str | None = None
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    total_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Response(Struct, gc=False):
+    status: str | None = None
+    output: list[Raw] | None = None
+    usage: _Usage | None = None
+    service_tier: Any = None
+    incomplete_details: _Details | None = None
+    error: Any = None
+
+
+class _Event(Struct, gc=False):
+    type: str = ""
+    delta: Any = None
+    output_index: int | None = None
+    summary_index: int | None = None
+    item: Raw = Raw()
+    response: Raw = Raw()
+    error: Any = None
+
+
+class _Arguments(Struct, gc=False):
+    """Apart from `_Event`, so that deltas of text do not pay for these fields."""
+
+    delta: Any = None
+    output_index: int | None = None
+    item_id: Any = None
+    arguments: Any = None
+
+
+_ARGUMENTS = json.Decoder(_Arguments)
+_EVENT = json.Decoder(_Event)
+_RESPONSE = json.Decoder(_Response)
+_TYPED = json.Decoder(_Typed)
+_ITEM = json.Decoder(_Item)
+_KINDS: dict[str, BlockKind] = {"message": "text", "reasoning": "thinking", "function_call": "tool_call"}
+_DELTAS = {  # the type of the item, and its field
+    "response.output_text.delta": ("message", "content"),
+    "response.refusal.delta": ("message", "refusal"),
+    "response.reasoning_summary_text.delta": ("reasoning", "summary"),
+    "response.reasoning_text.delta": ("reasoning", "content"),
+    "response.reasoning.delta": ("reasoning", "content"),
+}
+_ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+
+
+class _Output(Struct):
+    """An item that is being read."""
+
+    item: _Item
+    draft: Draft | None = None
+    part: tuple[str, int | None] | None = None  # the field and index that `draft` holds
+    fields: set[str] = set()  # those that have been written
+    extras: list[dict[str, Any]] = []  # of its thinking blocks
+    is_done: bool = False
+
+
+class _Decoder(Decoder):
+    """Items are told apart by type and index, since some hosts change an item's id with every event.
+
+    Calls are also found by their ids, since other hosts reuse an index or leave it out.
+    """
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._outputs: dict[tuple[str, int | None], _Output] = {}
+        self._calls: dict[tuple[object, ...], _Output] = {}  # by an id, with and without the index
+        self._strays: dict[int | None, list[str]] = {}  # the arguments of calls that are not announced yet
+        reply.expect_think_tags()
+        self._after_reasoning = False
+        self._refusal: list[str] = []
+
+    def frame(self, data: bytes) -> None:
+        if data == b"[DONE]":
+            self._report_strays()
+            self.reply.done = True
+            return
+        event = decode(data, _EVENT, self.reply.halves)
+        if (target := _DELTAS.get(event.type)) and isinstance(event.delta, str):
+            type, field = target
+            output = self._outputs.get((type, event.output_index)) or self._add(
+                _Item(type), event.output_index
+            )
+            self._write(output, field, event.summary_index, event.delta)
+        elif event.type.startswith("response.function_call_arguments."):
+            self._arguments(decode(data, _ARGUMENTS))
+        elif event.type == "error" or (event.error and not event.type):
+            raise vendor_error(data)
+        elif event.type == "response.output_item.added":
+            if item := self._known(event.item):
+                self._add(item, event.output_index)
+        elif event.type == "response.output_item.done":
+            if item := self._known(event.item):
+                self._complete(
+                    self._find(item, event.output_index) or self._add(item, event.output_index), item
+                )
+        elif event.type in _ENDS:
+            response = decode(bytes(event.response), _RESPONSE)
+            status = event.type.removeprefix("response.")
+            self._end(response, status if status in ("failed", "incomplete") else response.status or status)
+            self.reply.done = True
+
+    def whole(self, body: bytes) -> None:
+        response = decode(body, _RESPONSE)
+        self._end(response, response.status)
+
+    def _known(self, raw: Raw) -> _Item | None:
+        """None for the vendor's own tools, and the reasoning that led to one cannot go back without it."""
+        data = bytes(raw)
+        if decode(data, _TYPED).type in _KINDS:
+            return decode(data, _ITEM)
+        self._after_reasoning = False
+        if draft := self.reply.current:
+            if draft.kind == "thinking":
+                draft.extra = None
+            self.reply.leave(draft)
+        return None
+
+    def _find(self, item: _Item, index: int | None) -> _Output | None:
+        output = self._outputs.get((item.type, index))
+        if item.type != "function_call":
+            return output
+        id = item.call_id or item.id
+        if known := self._calls.get((id, index)) or self._calls.get((id,)):
+            if item.name and known.is_done and index is not None and (id, index) not in self._calls:
+                return None  # the reply tells a copy from another call with this id
+            output = known
+        elif output and output.is_done and item.call_id != output.item.call_id and item.name:
+            return None
+        is_another = item.name and output and output.item.name not in (None, "", item.name)
+        return None if is_another else output
+
+    def _add(self, item: _Item, index: int | None) -> _Output:
+        output = self._outputs[item.type, index] = _Output(item)
+        if item.type == "function_call":
+            for id in filter(None, (item.id, item.call_id)):
+                self._calls[id, index] = self._calls[id,] = output
+            draft = self._start(output, ("arguments", index))
+            for fragment in _text(item.arguments), *self._strays.pop(index, ()):
+                self.reply.write(draft, fragment)
+        return output
+
+    def _arguments(self, event: _Arguments) -> None:
+        output = self._find(_Item("function_call", str(event.item_id)), event.output_index)
+        if not (output and output.draft):
+            self._strays.setdefault(event.output_index, []).append(_text(event.delta or event.arguments))
+        elif event.delta is not None:
+            self.reply.write(output.draft, _text(event.delta))
+        else:
+            self._restate(output.draft, _text(event.arguments))
+
+    def _restate(self, draft: Draft, whole: str) -> None:
+        """The finished arguments overrule their deltas, unless they are a placeholder."""
+        draft.half = ""
+        if whole.startswith(so_far := "".join(draft.parts)):
+            self.reply.write(draft, whole[len(so_far) :])
+        elif draft.ended or draft.announced_again:
+            self.reply.write(draft, whole)
+        elif whole.strip("{} "):
+            draft.parts = [whole]
+
+    def _report_strays(self) -> None:
+        while self._strays:
+            self.reply.write(self.reply.call(None, None), "".join(self._strays.popitem()[1]))
+
+    def _start(self, output: _Output, part: tuple[str, int | None]) -> Draft:
+        item, reply = output.item, self.reply
+        is_call = item.type == "function_call"
+        draft = reply.call(item.call_id, item.name, part[1]) if is_call else reply.start(_KINDS[item.type])
+        extra: dict[str, Any] = {}
+        if item.type == "reasoning":
+            extra = {"id": item.id, "raw": True} if part[0] == "content" else {"id": item.id}
+            output.extras.append(extra)
+            self._after_reasoning = True
+        elif item.id and self._after_reasoning and not output.draft:
+            extra["id"] = item.id
+        if item.phase and item.type == "message":
+            extra["phase"] = item.phase
+        draft.extra = extra or None
+        output.draft, output.part = draft, part
+        output.fields.add(part[0])
+        return draft
+
+    def _write(self, output: _Output, field: str, index: int | None, text: str) -> None:
+        if (tags := self.reply.think_tags) and text and output.item.type == "message":
+            output.fields.add(field)
+            text = tags.feed(text)
+        if not text:
+            return
+        draft = output.draft
+        if draft is None or draft.ended or output.part != (field, index):
+            draft = self._start(output, (field, index))
+        if field == "refusal":
+            self._refusal.append(text)
+        self.reply.write(draft, text)
+
+    def _complete(self, output: _Output, item: _Item) -> None:
+        """Take from the finished item what did not come as deltas."""
+        output.item, output.is_done = item, True
+        for extra in output.extras:  # encrypted content is tied to the id that came with it
+            extra["id"] = item.id or extra["id"]
+        if item.type == "function_call":
+            assert output.draft
+            self._restate(output.draft, _text(item.arguments))
+            output.draft.name = output.draft.name or item.name or ""
+        elif not output.fields:
+            content = [_Part(item.content)] if isinstance(item.content, str) else item.content or ()
+            for part in content:
+                self._write(output, "content", None, part.text or "")
+                self._write(output, "refusal", None, part.refusal or "")
+            for index, summary in enumerate(item.summary or ()):
+                self._write(
+                    output, "summary", index, summary if isinstance(summary, str) else summary.text or ""
+                )
+        if item.phase and item.type == "message" and (draft := output.draft):  # it may be told only now
+            draft.extra = (draft.extra or {}) | {"phase": item.phase}
+            if draft.block:
+                draft.block = replace(draft.block, extra=draft.extra, origin=self.reply.origin)
+        if item.type != "reasoning":
+            if output.draft:
+                self.reply.leave(output.draft)
+        elif item.encrypted_content:  # the block stays open, since what follows decides if it can go back
+            draft = output.draft or self._start(output, ("summary", None))
+            draft.signature = item.encrypted_content
+            if draft.block:  # some hosts finish reasoning after the answer
+                draft.block = replace(draft.block, signature=draft.signature)
+
+    def _complete_calls(self, calls: list[tuple[int, _Item]]) -> None:
+        """The calls as the whole response lists them. An unknown id is new only if no id has changed."""
+        listed = {item.call_id for _, item in calls}
+        keeps_ids = bool(self._calls) and all(each.item.call_id in listed for each in self._calls.values())
+        for index, item in calls:
+            if output := self._calls.get((item.call_id, index)) or self._calls.get((item.call_id,)):
+                if sum(other.call_id == item.call_id for _, other in calls) == 1:
+                    self._complete(output, item)
+            elif keeps_ids and item.call_id:
+                self._complete(self._add(item, index), item)
+            elif (output := self._outputs.get((item.type, index))) and not output.is_done:
+                self._complete(output, item)
+
+    def _end(self, response: _Response, status: str | None) -> None:
+        reply = self.reply
+        if response.usage:
+            reply.usage = _usage(response.usage, response.service_tier)
+        if response.error or status in ("failed", "cancelled"):
+            raise vendor_error(encode({"error": response.error or f"the response has the status {status}"}))
+        streamed = {type for (type, _), output in self._outputs.items() if output.fields}
+        calls = []
+        for index, raw in enumerate(response.output or ()):
+            if (item := self._known(raw)) is None or (streamed and item.type == "reasoning"):
+                continue
+            if item.type not in streamed:
+                self._complete(self._add(item, index), item)
+            elif item.type == "function_call":
+                calls.append((index, item))
+        self._complete_calls(calls)
+        self._report_strays()
+        reason = (response.incomplete_details or _Details()).reason
+        # Ollama and llama.cpp call a response complete that they ended at the limit.
+        is_openai = _OPENAI_MODEL.match(reply.model or "")
+        at_limit = not is_openai and reply.usage and reply.usage.output == reply.request.max_output_tokens
+        if self._refusal or reason == "content_filter":
+            reply.refuse("".join(self._refusal) or "the model stopped with content_filter")
+        elif status == "incomplete" or at_limit:
+            reply.finish_reason = "max_tokens"
+        elif status in ("completed", "done"):
+            reply.finish_reason = "stop"
+
+
+def _text(arguments: object) -> str:
+    return arguments if isinstance(arguments, str) else "" if arguments is None else to_json(arguments)
+
+
+def _usage(usage: _Usage, tier: object) -> Usage:
+    tokens_in, tokens_out = usage.input_tokens or 0, usage.output_tokens or 0
+    cache = usage.input_tokens_details or _Details()
+    reasoning = (usage.output_tokens_details or _Details()).reasoning_tokens or 0
+    if usage.total_tokens == tokens_in + tokens_out + reasoning:  # some hosts count reasoning apart
+        tokens_out += reasoning
+    return Usage(
+        tokens_in,
+        tokens_out,
+        cache_read=cache.cached_tokens or 0,
+        cache_write=cache.cache_write_tokens or 0,
+        reasoning=reasoning,
+        service_tier=service_tier(tier),
+    )
