@@ -46,7 +46,11 @@ async def test_nothing_that_a_reader_edits_changes_a_call_or_the_history():
                 loop.push(nessi.ApprovalResponse("c1", True))
         edit([await store.messages(), await store.loops()])
         await agent.run("Paid?", store=store)
-        return paid, nessi.to_json(agent.provider.requests), nessi.to_json(await store.messages())
+        return (
+            paid,
+            nessi.to_json([each.messages for each in agent.provider.requests]),
+            nessi.to_json(await store.messages()),
+        )
 
     assert await converse(vandalise) == await converse(lambda value: None)
 

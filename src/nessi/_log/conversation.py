@@ -92,6 +92,8 @@ class LoopState:
 class Conversation:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.length = 0
+        self.key: str | None = None
+        """Random, and the same for as long as the conversation exists."""
         self.last_record: Record | None = None
         self.messages: list[Message] = []
         self.summaries: list[Compacted] = []
@@ -209,6 +211,7 @@ class Conversation:
                 assert_never(record)
         loop.issues += record.issues
         self.length += 1
+        self.key = self.key or record.writer
         self.last_record = record
 
     def _count_time(self, loop: LoopState, record: Record) -> None:

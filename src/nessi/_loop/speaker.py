@@ -61,6 +61,7 @@ class Speaker:
         return Request(
             messages=messages,
             new_messages=len(messages) - self.view.new_from,
+            conversation=self._conversation.key,
             system_prompt=agent.system_prompt,
             tools=self.tools.specs,
             response_format=response_format,

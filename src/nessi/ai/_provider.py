@@ -39,9 +39,14 @@ class Provider(ABC):
     async def send(self, request: Request, outlet: Outlet) -> Completion:
         """Answer one request, or raise `ProviderError`."""
         options = {name: getattr(request, name) for name in RequestOptions.__optional_keys__}
+        if not request.tool_choice:
+            del options["tool_choice"]  # a `stream` that names its keywords need not know this one
         stream = self.stream(request.messages, **options)
         if isinstance(stream, EventStream) and not self.rates:  # another provider's, handed on as it is
-            return await stream.send(replace(stream.request, new_messages=request.new_messages), outlet)
+            return await stream.send(
+                replace(stream.request, new_messages=request.new_messages, conversation=request.conversation),
+                outlet,
+            )
         return await self._relay(stream, request, outlet)
 
     async def _relay(

@@ -49,6 +49,7 @@ class RequestOptions(TypedDict, total=False):
     max_output_tokens: int | None
     reasoning_effort: str | None
     extra_body: Mapping[str, Any] | None
+    tool_choice: str | None
 
 
 class Options(Struct, frozen=True):
@@ -61,6 +62,8 @@ class Options(Struct, frozen=True):
     max_output_tokens: int | None = None
     reasoning_effort: str | None = None
     extra_body: Mapping[str, Any] | None = None
+    tool_choice: str | None = None
+    """"auto", "required", "none" or a tool's name."""
 
 
 class Request(Options, frozen=True, kw_only=True):
@@ -69,6 +72,9 @@ class Request(Options, frozen=True, kw_only=True):
     messages: Sequence[Message]
     new_messages: int = 1
     """How many at the end are input that the model has not seen, and that is never left out."""
+
+    conversation: str | None = None
+    """A random key that is the same in all requests of a conversation, for vendors' caches."""
 
     @property
     def new_from(self) -> int:
