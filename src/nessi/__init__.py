@@ -53,6 +53,7 @@ from .ai import (
     BlockDelta,
     BlockEnd,
     BlockStart,
+    Citation,
     File,
     HistoricalResult,
     Issue,
@@ -67,6 +68,7 @@ from .ai import (
     Usage,
     UsageEvent,
     UserMessage,
+    VendorBlock,
     aclose,
 )
 from .records import FORMAT_VERSION, Record
@@ -84,6 +86,7 @@ __all__ = [
     "BlockStart",
     "Budget",
     "CallSummary",
+    "Citation",
     "CompactionContext",
     "CompactionEnd",
     "CompactionStart",
@@ -145,6 +148,7 @@ __all__ = [
     "Usage",
     "UsageEvent",
     "UserMessage",
+    "VendorBlock",
     "aclose",
     "checked_answer",
     "checked_input",

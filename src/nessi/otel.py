@@ -234,7 +234,11 @@ def _request_content(request: nessi.ai.Request) -> _Attributes:
             "description": tool.description,
             "parameters": tool.parameters,
         }
+        for tool in request.functions
+    ] + [
+        {"type": "vendor", "name": tool.name}
         for tool in request.tools
+        if isinstance(tool, nessi.ai.VendorTool)
     ]
     return {
         "gen_ai.system_instructions": result_text([_part(prompt)]) if prompt else None,
@@ -254,7 +258,7 @@ def _message(message: nessi.Message) -> _Attributes:
     return {"role": message.role, "parts": [_part(part) for part in message.content]}
 
 
-def _part(part: str | nessi.Block | nessi.File) -> _Attributes:
+def _part(part: str | nessi.Block) -> _Attributes:
     match part:
         case str(text) | nessi.Text(text=text):
             return {"type": "text", "content": text}
@@ -262,6 +266,8 @@ def _part(part: str | nessi.Block | nessi.File) -> _Attributes:
             return {"type": "reasoning", "content": part.thinking}
         case nessi.ToolCall():
             return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.args}
+        case nessi.VendorBlock():  # its data is long, and mostly encrypted
+            return {"type": "vendor", "name": part.name}
         case nessi.File():  # its bytes would outgrow what collectors take
             return {"type": "attachment", "mime_type": part.media_type}
         case _:

@@ -9,7 +9,7 @@ from .json import copy_json
 
 T = TypeVar("T", bound=Struct)
 
-_JSON_FIELDS = frozenset({"args", "extra", "result", "value"})
+_JSON_FIELDS = frozenset({"args", "data", "extra", "result", "value"})
 
 
 def detached(value: T) -> T:

@@ -125,12 +125,15 @@ def _lines(message: Message) -> Iterator[str]:
         return
     for part in message.content:
         match part:
+            case Text(text=text, citations=[_, *_] as citations):
+                sources = dict.fromkeys(each.url or each.title for each in citations)
+                yield f"{message.role}: {text} (sources: {', '.join(filter(None, sources))})"
             case str(text) | Text(text=text):
                 yield f"{message.role}: {text}"
             case ToolCall():
                 yield f"assistant called {part.name}: {truncate(to_json(part.args), _TOOL_CHARS)}"
             case File():
-                yield f"user sent a file: {part.filename or part.media_type}"
+                yield f"{message.role} sent a file: {part.filename or part.media_type}"
 
 
 def safe_cut(messages: Sequence[Message], end: int, *, has_open_calls: bool = False) -> int:

@@ -24,6 +24,7 @@ from ._http.service import Host, Timeouts
 from ._messages import (
     AssistantMessage,
     Block,
+    Citation,
     File,
     HistoricalResult,
     Message,
@@ -35,6 +36,7 @@ from ._messages import (
     ToolResultMessage,
     Usage,
     UserMessage,
+    VendorBlock,
 )
 from ._outlet import Outlet
 from ._prices import dollar_rates
@@ -48,8 +50,11 @@ from ._request import (
     RequestOptions,
     ResponseFormat,
     ToolSpec,
+    VendorTool,
+    code_execution,
     estimate_tokens,
     result_text,
+    web_search,
 )
 from .providers._fallback import fallback
 from .providers._registry import provider
@@ -76,6 +81,7 @@ __all__ = [
     "BlockEnd",
     "BlockKind",
     "BlockStart",
+    "Citation",
     "Completion",
     "Decoder",
     "Draft",
@@ -118,10 +124,13 @@ __all__ = [
     "Usage",
     "UsageEvent",
     "UserMessage",
+    "VendorBlock",
+    "VendorTool",
     "Wrapper",
     "WritingProvider",
     "aclose",
     "anthropic",
+    "code_execution",
     "dollar_rates",
     "estimate_tokens",
     "fallback",
@@ -142,4 +151,5 @@ __all__ = [
     "vendor_error",
     "vllm",
     "wait",
+    "web_search",
 ]

@@ -7,7 +7,7 @@ from msgspec import field
 from .._base.json import Data
 from ._messages import Block, StopReason, Usage
 
-BlockKind: TypeAlias = Literal["text", "thinking", "tool_call"]
+BlockKind: TypeAlias = Literal["text", "thinking", "tool_call", "vendor", "file"]
 IssueKind: TypeAlias = Literal[
     "provider_error",
     "timeout",
@@ -59,7 +59,7 @@ class BlockDelta(BaseEvent, frozen=True, tag="block_delta"):
 
 
 class BlockEnd(BaseEvent, frozen=True, tag="block_end"):
-    """`block` is None for a call that was cut off or malformed."""
+    """`block` is None for a call or a vendor's block that was cut off or malformed."""
 
     type: ClassVar[Literal["block_end"]] = "block_end"
     block_id: str

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias, final
 
@@ -68,9 +69,20 @@ class _Block(Data, frozen=True, kw_only=True):
 
 
 @final
+class Citation(Data, frozen=True):
+    """A source that the vendor has attached to a text. A document has no `url`."""
+
+    url: str | None = None
+    title: str | None = None
+    quote: str | None = None
+    """The words of the source, where the vendor gives them."""
+
+
+@final
 class Text(_Block, frozen=True, tag="text"):
     type: ClassVar[Literal["text"]] = "text"
     text: str
+    citations: Sequence[Citation] = ()
 
 
 @final
@@ -87,7 +99,15 @@ class ToolCall(_Block, frozen=True, tag="tool_call"):
     args: dict[str, Any]
 
 
-Block: TypeAlias = Text | Thinking | ToolCall
+@final
+class VendorBlock(_Block, frozen=True, tag="vendor"):
+    """A step that the vendor took itself, such as a search, its result or a compaction."""
+
+    type: ClassVar[Literal["vendor"]] = "vendor"
+    name: str
+    """The vendor's word for this kind of block, such as "web_search_call"."""
+    data: dict[str, Any]
+    """The block as the vendor sent it."""
 
 
 _MARKS = {
@@ -97,19 +117,63 @@ _MARKS = {
     "image/webp": (8, b"WEBP"),
     "application/pdf": (0, b"%PDF-"),
 }
+_OFFICE = "application/vnd.openxmlformats-officedocument."
+# Not `mimetypes`, whose answers differ from one machine to the next.
+MEDIA_TYPES = {
+    **{name: f"image/{name}" for name in ("png", "jpeg", "gif", "webp", "heic", "heif")},
+    **{name: f"audio/{name}" for name in ("wav", "aac", "ogg", "flac", "aiff")},
+    **{name: f"video/{name}" for name in ("mp4", "mpeg", "webm")},
+    **{name: f"text/{name}" for name in ("csv", "html", "xml")},
+    **{name: f"application/{name}" for name in ("pdf", "json", "rtf")},
+    "jpg": "image/jpeg",
+    "mp3": "audio/mpeg",
+    "m4a": "audio/mp4",
+    "mov": "video/quicktime",
+    "txt": "text/plain",
+    "md": "text/markdown",
+    "tsv": "text/tab-separated-values",
+    "doc": "application/msword",
+    "xls": "application/vnd.ms-excel",
+    "ppt": "application/vnd.ms-powerpoint",
+    "docx": f"{_OFFICE}wordprocessingml.document",
+    "xlsx": f"{_OFFICE}spreadsheetml.sheet",
+    "pptx": f"{_OFFICE}presentationml.presentation",
+}
+"""By the ending of a file's name."""
 
 
-class File(Data, frozen=True, tag="file"):
-    """An image or a PDF. `data` is base64."""
+def _type_of(name: str | None) -> str | None:
+    return MEDIA_TYPES.get(os.path.splitext(name or "")[1][1:].lower())
+
+
+class File(_Block, frozen=True, tag="file"):
+    """A file for the model, or one that it made. It has base64 `data`, or a `url` that nessi never fetches."""
 
     type: ClassVar[Literal["file"]] = "file"
-    data: str
-    media_type: str
+    data: str = field(default_factory=str)
+    media_type: str = field(default_factory=str)
     filename: str | None = None
+    url: str | None = None
 
     def __post_init__(self) -> None:
-        if not all(isinstance(each, str) for each in (self.data, self.media_type, self.filename or "")):
+        texts = self.data, self.media_type, self.filename or "", self.url or ""
+        if not all(isinstance(each, str) for each in texts):
             raise TypeError("A File is made of strings. For bytes, use File.from_bytes().")
+        if self.url is None:
+            if not self.media_type:
+                raise ValueError("A File needs data and its media_type, or a url.")
+        elif self.data or not self.url.lower().startswith(("https://", "http://", "gs://", "s3://")):
+            raise ValueError("A File's url stands in place of its data, and is https, http, gs or s3.")
+        elif not self.media_type:
+            found = _type_of(self.filename) or _type_of(re.split("[?#]", self.url)[0])
+            if not found:
+                raise ValueError("The url does not tell what kind of file it is. Pass media_type=.")
+            force_setattr(self, "media_type", found)
+
+    @classmethod
+    def from_url(cls, url: str, media_type: str | None = None, filename: str | None = None) -> Self:
+        """The vendor fetches it. Without `media_type`, the ending of its name tells the type."""
+        return cls("", media_type or "", filename, url)
 
     @classmethod
     def from_bytes(cls, content: bytes, media_type: str | None = None, filename: str | None = None) -> Self:
@@ -121,9 +185,11 @@ class File(Data, frozen=True, tag="file"):
             raise ValueError(f"{name} is larger than the limit of {FILE_BYTES // MB} MB.")
         label = None if media_type in _MARKS else media_type
         found = next((kind for kind, (at, mark) in _MARKS.items() if content.startswith(mark, at)), label)
+        if not found and _type_of(filename) not in _MARKS:
+            found = _type_of(filename)
         if not found:
             raise ValueError(
-                f"{name} is not a PNG, JPEG, GIF, WebP or PDF file. "
+                f"{name} is not a PNG, JPEG, GIF, WebP or PDF file, nor named like text, Office, audio or video. "
                 "Pass text as a string, or name another type with media_type=."
             )
         return cls(base64.b64encode(content).decode(), found, filename)
@@ -134,6 +200,8 @@ class File(Data, frozen=True, tag="file"):
             return cls.from_bytes(file.read(FILE_BYTES + 1), media_type, os.path.basename(path))
 
     def __repr__(self) -> str:
+        if self.url:
+            return f"File({self.url!r}, {self.media_type!r}, {self.filename!r})"
         return f"File(<{len(self.data) * 3 // 4} bytes>, {self.media_type!r}, {self.filename!r})"
 
     @classmethod
@@ -141,6 +209,7 @@ class File(Data, frozen=True, tag="file"):
         return {"type": "is-instance", "cls": cls}
 
 
+Block: TypeAlias = Text | Thinking | ToolCall | VendorBlock | File
 Part: TypeAlias = str | Text | File
 
 
@@ -148,6 +217,8 @@ Part: TypeAlias = str | Text | File
 class UserMessage(Data, frozen=True, tag_field="role", tag="user"):
     role: ClassVar[Literal["user"]] = "user"
     content: Sequence[Part]
+    correction: bool = False
+    """nessi wrote it, to have an invalid output corrected. It is not the user's words."""
 
     def __post_init__(self) -> None:
         if type(self.content) is not list:
@@ -169,6 +240,12 @@ class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
     stop_reason: StopReason | None = None
     paused: bool = False
     """The vendor stopped in the middle of its turn, which goes on with the next request."""
+    response_id: str | None = None
+    """The vendor's id of the response."""
+    response_model: str | None = None
+    """The model that really answered, as the vendor names it. `model` is the one that was asked for."""
+    agent_id: str | None = None
+    """The agent that wrote it, in a team or a sub-agent."""
 
     @property
     def text(self) -> str:
@@ -178,6 +255,16 @@ class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
             block.text for block in texts if not (block.extra and block.extra.get("phase") == "commentary")
         ]
         return "".join(answer or [block.text for block in texts])
+
+    @property
+    def citations(self) -> list[Citation]:
+        """Those of all its texts, each once."""
+        texts = (block for block in self.content if isinstance(block, Text))
+        return list(dict.fromkeys(citation for text in texts for citation in text.citations))
+
+    @property
+    def files(self) -> list[File]:
+        return [block for block in self.content if isinstance(block, File)]
 
     @property
     def tool_calls(self) -> list[ToolCall]:

@@ -18,6 +18,7 @@ from ._messages import (
     ToolCall,
     ToolResultMessage,
     Usage,
+    VendorBlock,
 )
 
 CHARS_PER_TOKEN = 4
@@ -32,6 +33,35 @@ class ToolSpec(Struct, frozen=True):
     parameters: dict[str, Any]
 
 
+class VendorTool(Struct, frozen=True):
+    """A tool that the vendor runs. `definition` is added to the request's tools as it is written."""
+
+    definition: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.definition, Mapping) and self.definition):
+            raise TypeError("A VendorTool is made of the vendor's definition, which is a dict.")
+
+    @property
+    def name(self) -> str:
+        given = self.definition
+        return str(given.get("name") or given.get("type") or next(iter(given)))
+
+
+class CommonTool(VendorTool, frozen=True):
+    """One that several vendors have, each in its own form."""
+
+
+def web_search() -> VendorTool:
+    """The vendor's own web search. The sources of an answer are its `citations`."""
+    return CommonTool({"name": "web_search"})
+
+
+def code_execution() -> VendorTool:
+    """Lets the model run code in the vendor's sandbox."""
+    return CommonTool({"name": "code_execution"})
+
+
 class ResponseFormat(Struct, frozen=True):
     """Asks for an answer that fits a JSON Schema."""
 
@@ -43,7 +73,7 @@ class RequestOptions(TypedDict, total=False):
     """The keywords of `stream()` and `complete()`."""
 
     system_prompt: str | None
-    tools: Sequence[ToolSpec]
+    tools: Sequence[ToolSpec | VendorTool]
     response_format: ResponseFormat | None
     temperature: float | None
     max_output_tokens: int | None
@@ -56,7 +86,7 @@ class Options(Struct, frozen=True):
     """`RequestOptions` with its defaults filled in."""
 
     system_prompt: str | None = None
-    tools: Sequence[ToolSpec] = ()
+    tools: Sequence[ToolSpec | VendorTool] = ()
     response_format: ResponseFormat | None = None
     temperature: float | None = None
     max_output_tokens: int | None = None
@@ -64,6 +94,11 @@ class Options(Struct, frozen=True):
     extra_body: Mapping[str, Any] | None = None
     tool_choice: str | None = None
     """"auto", "required", "none" or a tool's name."""
+
+    @property
+    def functions(self) -> list[ToolSpec]:
+        """The tools that the program runs."""
+        return [tool for tool in self.tools if not isinstance(tool, VendorTool)]
 
 
 class Request(Options, frozen=True, kw_only=True):
@@ -153,6 +188,8 @@ def estimate_tokens(messages: Iterable[Message], options: Options | None = None)
                     chars += len(text)
                 case ToolCall():
                     chars += len(part.name) + len(encode(part.args))
+                case VendorBlock():
+                    chars += len(encode(part.data)) // 4  # most of it is encrypted, or not for the model
                 case File():
                     files += 1
     return chars // CHARS_PER_TOKEN + files * _TOKENS_PER_FILE

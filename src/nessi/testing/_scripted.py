@@ -11,6 +11,7 @@ from nessi.ai import (
     AssistantMessage,
     Block,
     Completion,
+    File,
     Outlet,
     ProviderError,
     Request,
@@ -18,6 +19,7 @@ from nessi.ai import (
     Text,
     ToolCall,
     Usage,
+    VendorBlock,
     WritingProvider,
     estimate_tokens,
     to_json,
@@ -69,6 +71,10 @@ class Scripted(WritingProvider):
                 raise piece
             reply.sent = True
             block = Text(piece) if isinstance(piece, str) else piece
+            if isinstance(block, VendorBlock | File):
+                reply.add(block)
+                await outlet.flush()
+                continue
             if isinstance(block, ToolCall):
                 draft, text = reply.start("tool_call", block.id, block.name), to_json(block.args)
             else:
@@ -77,6 +83,7 @@ class Scripted(WritingProvider):
                     block.text if isinstance(block, Text) else block.thinking,
                 )
             draft.signature, draft.extra = block.signature, block.extra
+            draft.citations = block.citations if isinstance(block, Text) else ()
             for word in re.findall(r"\s*\S+|\s+", text):
                 reply.write(draft, word)
                 written += 1
@@ -86,6 +93,7 @@ class Scripted(WritingProvider):
         reply.usage = message.usage or Usage(estimate_tokens(request.messages, request), written)
         reply.finish_reason = message.stop_reason or "stop"
         reply.paused = message.paused
+        reply.response_id, reply.response_model = message.response_id, message.response_model
         return outlet.finish()
 
     async def _next_script(self, request: Request) -> Script:

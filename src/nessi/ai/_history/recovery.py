@@ -20,6 +20,7 @@ from .._events import BlockStart, Issue, StreamEvent
 from .._messages import AssistantMessage, Message, ToolResultMessage, Usage, UserMessage
 from .._outlet import Outlet, Send
 from .._request import Completion, Request, estimate_tokens
+from .._tools import asked_in_prompt
 from .omissions import Omission, Omitted, blanked, files_of, length_of
 
 _MOST_TRIES = 24
@@ -39,6 +40,8 @@ _ABOUT_AMOUNT = re.compile("too m(any|uch)|at most|payload size|more than|number
 # Anthropic: "Invalid `signature` in `thinking` block"; Gemini: "Corrupted thought signature"
 # OpenAI: "The encrypted content for item rs_... could not be verified"
 _ABOUT_SIGNATURES = re.compile("signature|encrypted content|server_tool_use|compaction", re.I)
+# Anthropic: 'tool_choice: type "tool" and "any" are not supported for this model'
+_ABOUT_CHOICE = re.compile("tool.?choice|function.?calling.?(config|mode)", re.I)
 
 
 class Recovery:
@@ -76,6 +79,9 @@ class Recovery:
     async def _next_request(self, issue: Issue) -> Request | None:
         if self._tries >= _MOST_TRIES or not is_refusal(issue):
             return None
+        if self._request.tool_choice and _ABOUT_CHOICE.search(issue.message):
+            self._request = asked_in_prompt(self._request)
+            return self._request
         omission = await self._next_omission(issue)
         if omission is None:
             return None
@@ -308,7 +314,7 @@ def is_empty(completion: Completion) -> bool:
     """It has ended in the ordinary way, with nothing but thinking or blank space."""
     message = completion.message
     return completion.finish_reason == "stop" and not (
-        message.paused or completion.issues or message.text.strip()
+        message.paused or completion.issues or message.text.strip() or message.files
     )
 
 

@@ -138,8 +138,14 @@ class Repairer:
                     continue
             elif type(block) is ToolCall:
                 says_something = True
+            elif isinstance(block, File):
+                says_something = True
+                if block.origin != self._origin:
+                    block = Text(f"[I made a file of type {block.media_type} here.]")
             elif block.origin != self._origin:
                 continue
+            elif block.type == "vendor":
+                says_something = True
             elif block.extra and "tags" in block.extra:
                 has_tags = True
             if (block.origin or block.signature or block.extra) and block.origin != self._origin:

@@ -5,6 +5,7 @@ which may be empty. They go back to their model as they came.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 from msgspec import Raw, Struct, json
@@ -21,18 +22,25 @@ from .._reply.arguments import parse_arguments
 from .._reply.assembly import Draft, Reply
 from .._request import Options, ResponseFormat, result_text
 from .._schemas.vendors import anthropic_schema, schema_prompt, tool_schema
+from .._tools import vendor_tools, with_usable_choice
 from .models import NOT_CLAUDE, claude_takes_temperature, claude_version
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
 _TOKEN_LIMITS = ("max_tokens", "model_context_window_exceeded")
+_CHOICES = {"none": {"type": "none"}, "required": {"type": "any"}}
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_000, "xhigh": 24_000, "max": 24_000}
 
 
 class Messages(HttpProvider):
     rules = Rules(call_id=r"[a-zA-Z0-9_-]{1,64}", image_limit=10 * MB, file_limit=32 * MB)
+    vendor_forms: Mapping[str, Mapping[str, Any]] = {
+        "web_search": {"type": "web_search_20250305", "name": "web_search"},
+        "code_execution": {"type": "code_execution_20250825", "name": "code_execution"},
+    }
 
     def __init__(self, model: str, host: Host, **options: Unpack[ProviderOptions]) -> None:
         self._version = claude_version(model)
+        self._always_thinks = self._version >= (5, 1) or bool(re.search("fable|mythos", model))
         # These models refuse thinking whose prefix has changed, as it does with compaction or a new tool.
         self._binds_thinking = self._version >= (5, 1) and not re.search(r"mythos-5[-.]1\b", model)
         headers = {name.lower(): value for name, value in (options.get("headers") or {}).items()}
@@ -60,6 +68,10 @@ class Messages(HttpProvider):
         given_type = (extra.get("thinking") or {}).get("type")
         if given_type not in (None, own_type) and (own_type, given_type) != ("adaptive", "enabled"):
             thinking = None  # it would not take the further keys
+        thinks = (given_type or own_type) not in (None, "disabled") and extra.get(
+            "thinking", True
+        ) is not None
+        options = with_usable_choice(options, can_force=not (thinks or self._always_thinks))
         prompt, format = options.system_prompt or "", options.response_format
         if format and self.supports_format(format):
             output_config["format"] = {"type": "json_schema", "schema": anthropic_schema(format.schema)}
@@ -67,16 +79,14 @@ class Messages(HttpProvider):
             prompt = schema_prompt(prompt, format.schema)
         tools: list[dict[str, Any]] = [
             {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool.parameters)}
-            for tool in options.tools
+            for tool in options.functions
         ]
+        tools = vendor_tools(options, self.vendor_forms) + tools
         system: list[dict[str, Any]] = [{"type": "text", "text": prompt}] if prompt.strip() else []
         # The top-level mark follows the conversation's end; this one lets conversations share their start.
         cache_control = extra.get("cache_control", {"type": "ephemeral"})
         if cache_control and (shared := system or tools):
             shared[-1]["cache_control"] = cache_control
-        thinks = (given_type or own_type) not in (None, "disabled") and extra.get(
-            "thinking", True
-        ) is not None
         takes_temperature = self._version == NOT_CLAUDE or claude_takes_temperature(self.model, thinks)
         return {
             "model": self.model,
@@ -87,6 +97,8 @@ class Messages(HttpProvider):
             "output_config": output_config or None,
             "cache_control": cache_control,
             "tools": tools or None,
+            "tool_choice": (choice := options.tool_choice)
+            and _CHOICES.get(choice, {"type": "tool", "name": choice}),
             "system": system or None,
         }
 
@@ -96,8 +108,7 @@ class Messages(HttpProvider):
 
     def _thinking(self, effort: str | None, max_tokens: int) -> tuple[dict[str, Any] | None, dict[str, Any]]:
         """The request's `thinking` and `output_config`."""
-        always_thinks = self._version >= (5, 1) or re.search("fable|mythos", self.model)
-        if effort == "none" and not always_thinks:
+        if effort == "none" and not self._always_thinks:
             return {"type": "disabled"} if self._version >= (5, 0) or not self._version[0] else None, {}
         if self._version < (4, 6):
             if effort and effort not in _BUDGETS:
@@ -168,7 +179,7 @@ def _assistant_content(round: Round) -> list[object]:
                 content.append(_Text(block.text))
         elif type(block) is ToolCall:
             content.append(_ToolUse(block.id, block.name, block.args))
-        elif block.signature:
+        elif block.type == "thinking" and block.signature:
             extra = block.extra or {}
             has_gap = has_gap or "afterGap" in extra
             content.append(

@@ -1,7 +1,7 @@
 """Requests in the Chat Completions protocol. What differs between its hosts is a `Dialect`."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from .._messages import Block, File, Text, Thinking, ToolResultMessage
 from .._reply.assembly import Reply
 from .._request import Options, ResponseFormat, ToolSpec, result_text
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
+from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
 from .chat_decoder import ChatDecoder
 from .models import openai_model, sampling
 
@@ -56,6 +57,10 @@ class Dialect(Struct, frozen=True, kw_only=True):
     wants_reasoning: bool = False
     """A message with calls is refused without `reasoning_content`, also one of another model."""
     mistral_rules: bool = False
+    obeys_choice: bool = False
+    """Other servers ignore `tool_choice`, or all of it but "required"."""
+    vendor_forms: Mapping[str, Mapping[str, Any]] = {}
+    """Its `web_search` and `code_execution`."""
 
 
 class ChatCompletions(HttpProvider):
@@ -78,6 +83,9 @@ class ChatCompletions(HttpProvider):
         return root_fits and self._is(self._dialect.schema_models)
 
     def settings(self, options: Options) -> dict[str, Any]:
+        choice = (options := with_usable_choice(options)).tool_choice
+        if choice and not self._dialect.obeys_choice:
+            options, choice = asked_in_prompt(options), None if choice == "none" else "required"
         dialect, format, system = self._dialect, options.response_format, options.system_prompt
         if format and not self.supports_format(format):
             system = schema_prompt(system, format.schema)
@@ -93,7 +101,10 @@ class ChatCompletions(HttpProvider):
             max_tokens: options.max_output_tokens,
             **(dialect.effort(effort) if effort else {}),
             "cache_control": {"type": "ephemeral"} if self._is(dialect.cache_control_models) else None,
-            "tools": function_tools(options.tools),
+            "tools": function_tools(options.functions) + vendor_tools(options, dialect.vendor_forms) or None,
+            "tool_choice": choice
+            if choice in (None, "none", "required")
+            else {"type": "function", "function": {"name": choice}},
             "response_format": format and self._format(format),
             "messages": [{"role": "system", "content": system}] if system else [],
         }
@@ -139,7 +150,7 @@ class ChatCompletions(HttpProvider):
                 if block.signature or (self._signs_calls and not calls):
                     call["extra_content"] = {"google": {"thought_signature": block.signature or UNSIGNED}}
                 calls.append(call)
-            else:
+            elif block.type == "thinking":
                 thoughts.append(block)
         message: dict[str, Any] = {"role": "assistant", "content": text or None}
         if calls:
@@ -166,12 +177,12 @@ class ChatCompletions(HttpProvider):
         return self._dialect.pdf(file.filename or "document.pdf", url)
 
 
-def function_tools(tools: Sequence[ToolSpec]) -> list[dict[str, Any]] | None:
+def function_tools(tools: Sequence[ToolSpec]) -> list[dict[str, Any]]:
     functions = [
         {"name": tool.name, "description": tool.description, "parameters": tool_schema(tool.parameters)}
         for tool in tools
     ]
-    return [{"type": "function", "function": function} for function in functions] or None
+    return [{"type": "function", "function": function} for function in functions]
 
 
 def files_of(results: Sequence[ToolResultMessage]) -> list[Text | File]:

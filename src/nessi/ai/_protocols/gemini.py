@@ -18,9 +18,15 @@ from .._messages import File, ToolResultMessage, Usage, service_tier
 from .._reply.assembly import Draft, Reply
 from .._request import Options, ResponseFormat
 from .._schemas.vendors import gemini_schema, is_recursive, tool_schema
+from .._tools import vendor_tools, with_usable_choice
 from .chat import UNSIGNED
 
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
+_CHOICES = {"none": {"mode": "NONE"}, "required": {"mode": "ANY"}}
+_VENDOR_FORMS: dict[str, dict[str, Any]] = {
+    "web_search": {"googleSearch": {}},
+    "code_execution": {"codeExecution": {}},
+}
 _HAS_MINIMAL_LEVEL = re.compile(r"gemini-3(\.[1-6])?-flash")
 
 
@@ -47,6 +53,7 @@ class GenerateContent(HttpProvider):
         return not is_recursive(response_format.schema)  # a cycle is unrolled only a few times, or refused
 
     def settings(self, options: Options) -> dict[str, Any]:
+        options = with_usable_choice(options)
         format, effort, prompt = options.response_format, options.reasoning_effort, options.system_prompt
         config = {
             "temperature": options.temperature,
@@ -61,11 +68,19 @@ class GenerateContent(HttpProvider):
                 "description": tool.description,
                 "parametersJsonSchema": gemini_schema(tool_schema(tool.parameters)),
             }
-            for tool in options.tools
+            for tool in options.functions
         ]
+        tools = vendor_tools(options, _VENDOR_FORMS)
+        tool_config: dict[str, Any] = {}
+        if options.tool_choice == "none":
+            tools = []  # the mode governs only functions
+        if functions and (choice := options.tool_choice):
+            named = {"mode": "ANY", "allowedFunctionNames": [choice]}
+            tool_config["functionCallingConfig"] = _CHOICES.get(choice, named)
         return {
             "generationConfig": {key: value for key, value in config.items() if value is not None} or None,
-            "tools": [{"functionDeclarations": functions}] if functions else None,
+            "tools": [{"functionDeclarations": functions}, *tools] if functions else tools or None,
+            "toolConfig": tool_config or None,
             "systemInstruction": {"parts": [{"text": prompt}]} if prompt else None,
         }
 
@@ -103,7 +118,7 @@ class GenerateContent(HttpProvider):
             elif block.type == "tool_call":
                 part = {"functionCall": {"id": block.id, "name": block.name, "args": block.args}}
                 signature, stand_in = signature or stand_in, None  # only the first call is signed
-            elif signature:
+            elif block.type == "thinking" and signature:
                 part = {"text": block.thinking, "thought": True}
             else:
                 continue

@@ -17,6 +17,7 @@ from .._outlet import Outlet
 from .._reply.assembly import Reply
 from .._request import Completion, Options, Request, ResponseFormat, has_file, result_text
 from .._schemas.vendors import object_schema
+from .._tools import asked_in_prompt, vendor_tools
 from .chat import MISTRAL_BRIDGE, MISTRAL_MODELS, files_of, function_tools
 
 _THINK_LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}
@@ -33,6 +34,7 @@ class _Ollama(HttpProvider):
         return True
 
     def settings(self, options: Options) -> dict[str, Any]:
+        options = asked_in_prompt(options) if options.tool_choice else options  # Ollama has no tool choice
         effort, system = options.reasoning_effort, options.system_prompt
         model_options = {
             "temperature": options.temperature,
@@ -47,7 +49,7 @@ class _Ollama(HttpProvider):
             "shift": False,
             "think": _THINK_LEVELS.get(effort, effort) if effort else None,
             "format": options.response_format and object_schema(options.response_format.schema),
-            "tools": function_tools(options.tools),
+            "tools": function_tools(options.functions) + vendor_tools(options, {}) or None,
             "options": {name: value for name, value in model_options.items() if value is not None},
             "messages": [{"role": "system", "content": system}] if system else [],
         }
@@ -62,7 +64,7 @@ class _Ollama(HttpProvider):
                 elif type(block) is ToolCall:
                     call = {"id": block.id, "function": {"name": block.name, "arguments": block.args}}
                     message.setdefault("tool_calls", []).append(call)
-                else:
+                elif block.type == "thinking":
                     message["thinking"] = message.get("thinking", "") + block.thinking
             messages.append(message)
         for result in round.results:

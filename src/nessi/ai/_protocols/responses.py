@@ -16,6 +16,7 @@ from .._messages import File, Text, Thinking, Usage, service_tier
 from .._reply.assembly import Draft, Reply
 from .._request import Options, ResponseFormat, result_text
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
+from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
 from .chat import data_url, files_of, format_name, is_object
 from .models import openai_model, sampling
 
@@ -33,6 +34,9 @@ class Responses(HttpProvider):
         return is_object(response_format)
 
     def settings(self, options: Options) -> dict[str, Any]:
+        choice = (options := with_usable_choice(options)).tool_choice
+        if choice and not _OPENAI_MODEL.match(self.model):  # Ollama and llama.cpp ignore a choice
+            options, choice = asked_in_prompt(options), None if choice == "none" else "required"
         model, format, known = self.model, options.response_format, openai_model(self.model)
         temperature, effort = sampling(model, options)
         thinks, is_plain = effort not in (None, "none"), known and not known.efforts
@@ -56,10 +60,21 @@ class Responses(HttpProvider):
                     "parameters": tool_schema(tool.parameters),
                     "strict": False,  # left out, it makes every optional parameter required
                 }
-                for tool in options.tools
+                for tool in options.functions
             ]
+            + vendor_tools(options, self._vendor_forms())
             or None,
+            "tool_choice": choice
+            if choice in (None, "none", "required")
+            else {"type": "function", "name": choice},
             "instructions": prompt or None,
+        }
+
+    def _vendor_forms(self) -> dict[str, dict[str, Any]]:
+        container = {} if "grok" in self.model else {"container": {"type": "auto"}}
+        return {
+            "web_search": {"type": "web_search"},
+            "code_execution": {"type": "code_interpreter"} | container,
         }
 
     def messages(self, round: Round) -> list[Any]:
@@ -108,6 +123,8 @@ def _assistant_items(round: Round) -> list[dict[str, Any]]:
     for block in round.blocks:
         if block.type == "thinking":
             thoughts.append(block)
+            continue
+        if block.type == "vendor" or block.type == "file":
             continue
         if thoughts:
             reasoning = _reasoning_items(thoughts)

@@ -9,7 +9,7 @@
 - The latest usage wins, and what was not reported is estimated.
 """
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,13 +30,25 @@ from .._events import (
     StreamEvent,
     UsageEvent,
 )
-from .._messages import AssistantMessage, Block, StopReason, Text, Thinking, ToolCall, Usage
+from .._messages import (
+    AssistantMessage,
+    Block,
+    Citation,
+    File,
+    StopReason,
+    Text,
+    Thinking,
+    ToolCall,
+    Usage,
+    VendorBlock,
+)
 from .._request import CHARS_PER_TOKEN, Rates, Request, estimate_tokens
 from .arguments import as_meant, parse_arguments
 from .fragments import readings
 from .think_tags import ThinkTags
 
 _CHANGED = "conflicting_fragments"
+_WHOLE = ("vendor", "file")  # the kinds that have no deltas
 
 
 class Draft:
@@ -51,6 +63,7 @@ class Draft:
         self.parts: list[str] = []
         self.signature: str | None = None
         self.extra: dict[str, Any] | None = None
+        self.citations: Sequence[Citation] = ()
         self.ended = False
         self.block: Block | None = None
         self.half = ""  # of a surrogate pair, which the next delta completes
@@ -108,6 +121,8 @@ class Reply:
         self.think_tags: ThinkTags | None = None
         self.finish_reason: StopReason | None = None
         self.refusal: str | None = None
+        self.response_id: str | None = None
+        self.response_model: str | None = None
         self.paused = False
         """The vendor has stopped a turn that it goes on with when asked again."""
         self.sent = False
@@ -188,6 +203,23 @@ class Reply:
             )
         )
 
+    def add(self, block: VendorBlock | File, draft: Draft | None = None) -> None:
+        """Add a block that has no deltas. `draft` is its own, if it was started before it was whole."""
+        name = block.name if isinstance(block, VendorBlock) else None
+        draft = draft or self.start(block.type, None, name)
+        if not (draft.ended or limits.too_deep([block.extra, block.data])):
+            self._close(draft, block)
+
+    def cite(self, citations: Iterable[Citation], draft: Draft | None = None) -> None:
+        """Attach sources to a text, by default the latest."""
+        texts = (each for each in reversed(self._drafts) if each.kind == "text")
+        draft = draft or next(texts, None)
+        if new := [each for each in citations if each.url or each.title or each.quote]:
+            draft = draft or self.start("text")
+            draft.citations = list(dict.fromkeys([*draft.citations, *new]))
+            if type(draft.block) is Text:
+                draft.block = replace(draft.block, citations=draft.citations)
+
     def expect_think_tags(self) -> None:
         """Make a thinking block of `<think>…</think>` at the start of the text."""
         self.think_tags = ThinkTags(self)
@@ -203,7 +235,7 @@ class Reply:
         """End a block. A call whose arguments are not whole yet stays open until the reply ends."""
         if draft is self.current:
             self.current = None
-        if draft.ended:
+        if draft.ended or draft.kind in _WHOLE:
             return
         if draft.half and draft.kind != "tool_call":
             draft.half = ""
@@ -211,7 +243,7 @@ class Reply:
             self.events.append(BlockDelta(draft.id, draft.kind, "\ufffd", **self._scope))
         text = "".join(draft.parts)
         if draft.kind == "text":
-            self._close(draft, Text(text))
+            self._close(draft, Text(text, draft.citations))
         elif draft.kind == "thinking":
             self._close(draft, Thinking(text))
         elif draft.name and isinstance(args := parse_arguments(text), dict):
@@ -278,7 +310,15 @@ class Reply:
         if reason in ("stop", "tool_use"):
             # Vendors' own word on this misleads in both directions.
             reason = "tool_use" if any(isinstance(block, ToolCall) for block in blocks) else "stop"
-        return AssistantMessage(blocks, self.model, self.usage, reason, self.paused and not cut_short)
+        return AssistantMessage(
+            blocks,
+            self.model,
+            self.usage,
+            reason,
+            self.paused and not cut_short,
+            self.response_id,
+            self.response_model,
+        )
 
     def _join_halves(self, draft: Draft, delta: str) -> str:
         text = draft.half + self.halves.get(delta, delta)
@@ -292,8 +332,10 @@ class Reply:
 
     def _close(self, draft: Draft, block: Block | None) -> None:
         if type(block) is ToolCall:
-            block = as_meant(block, draft.parts, self.request.tools)
-        if block and (draft.signature or draft.extra or (draft.kind == "thinking" and not block.origin)):
+            block = as_meant(block, draft.parts, self.request.functions)
+        if block and (
+            draft.signature or draft.extra or (draft.kind in ("thinking", *_WHOLE) and not block.origin)
+        ):
             signature, extra = draft.signature or block.signature, draft.extra or block.extra
             block = replace(block, signature=signature, extra=extra, origin=self.origin)
         if draft is self.current:
@@ -306,7 +348,9 @@ class Reply:
             self.think_tags.flush()
         for draft in self._drafts.copy():
             self.leave(draft)
-            if not draft.ended or draft.has_late_parts:
+            if not draft.ended and draft.kind in _WHOLE:
+                self._close(draft, None)
+            elif not draft.ended or draft.has_late_parts:
                 self._settle_call(draft, reason)
 
     def price(self, usage: Usage, rates: Rates) -> float:
@@ -375,4 +419,8 @@ class Reply:
 def _copy(block: Block) -> Block:
     if type(block) is ToolCall:
         block = replace(block, args=copy_json(block.args))
+    elif type(block) is VendorBlock:
+        block = replace(block, data=copy_json(block.data))
+    elif type(block) is Text and block.citations:
+        block = replace(block, citations=list(block.citations))
     return replace(block, extra=copy_json(block.extra)) if block.extra else block

@@ -9,6 +9,7 @@ _DIALECT = Dialect(
     asks_for_usage=False,  # it comes unasked, and unknown fields are refused
     pdf=lambda name, url: {"type": "document_url", "document_url": url, "document_name": name},
     strict=True,
+    obeys_choice=True,
     mistral_rules=True,
 )
 

@@ -16,7 +16,7 @@ HOST = Host(
         ("OPENAI_CUSTOM_HEADERS", ""),
     ),
 )
-DIALECT = Dialect(max_tokens="max_completion_tokens", strict=True)
+DIALECT = Dialect(max_tokens="max_completion_tokens", strict=True, obeys_choice=True)
 
 
 def openai(

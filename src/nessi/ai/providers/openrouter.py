@@ -9,6 +9,8 @@ _DIALECT = Dialect(
     effort=lambda effort: {"reasoning": {"effort": effort}},
     maps_options=True,
     strict=True,
+    obeys_choice=True,
+    vendor_forms={"web_search": {"type": "openrouter:web_search"}},
     cache_control_models="^~?anthropic/",
 )
 

@@ -9,4 +9,4 @@ _HOST = Host("vllm", "http://localhost:8000/v1")
 
 def vllm(model: str, **options: Unpack[ProviderOptions]) -> HttpProvider:
     """A vLLM server, by default on this machine. No key variable is read."""
-    return ChatCompletions(model, _HOST, Dialect(media_types=IMAGES), **options)
+    return ChatCompletions(model, _HOST, Dialect(media_types=IMAGES, obeys_choice=True), **options)
