@@ -11,13 +11,13 @@ import msgspec
 
 import nessi
 from nessi import ai
-from nessi._structured import OutputType
+from nessi._output.extract import extract_json
 from nessi.ai import Lines, ServerSentEvents
 from tests.support import protocols, server
 from tests.support.outside import ROOT
 
 NOWHERE = "http://127.0.0.1:1"  # providers are only asked for their decoders
-OUTPUT = OutputType(list[dict[str, int | str]])
+OUTPUT = list[dict[str, int | str]]
 
 
 @dataclass
@@ -70,7 +70,7 @@ def check_decoder(provider, data):
 def check_extraction(data):
     """Whatever a model wrote gives a value or a `ValueError`."""
     with contextlib.suppress(ValueError):
-        assert isinstance(OUTPUT.parse(data.decode("utf-8", "replace")), list)
+        assert isinstance(nessi.output_value(OUTPUT, extract_json(data.decode("utf-8", "replace"))[0]), list)
 
 
 def check_records(data):

@@ -11,6 +11,7 @@ from ._base.sync import wait
 from ._coalesce import coalesce
 from ._context import Budget, Credits, LoopContext, Question, ToolContext
 from ._errors import (
+    Blocked,
     LoopError,
     SessionBusy,
     StoreConflict,
@@ -26,10 +27,13 @@ from ._events import (
     CompactionStart,
     EndReason,
     Event,
+    HandedOver,
     LoopEnd,
     LoopStart,
+    OutputDelta,
     Steer,
     SteerApplied,
+    SubAgentEvent,
     ToolActionRequest,
     ToolExecutionEnd,
     ToolExecutionStart,
@@ -38,13 +42,16 @@ from ._events import (
     TurnEnd,
     TurnStart,
 )
+from ._log.conversation import Approval
 from ._log.snapshot import Snapshot, State, StoredCall, StoredLoop
 from ._log.store import MemoryStore, Store
 from ._loop.handle import Loop
 from ._loop.input import Input, checked_answer, checked_input
 from ._loop.settings import CompactionContext, Summary
 from ._loop.summarize import summarize
+from ._middleware import Middleware
 from ._observe import LoopStep, RequestStep, Step, ToolStep, observe
+from ._output.types import output_format, output_value
 from ._structured import Structured, StructuredMeta
 from ._tools.definition import Tool, ToolLike, client_tool, tool
 from .ai import (
@@ -78,12 +85,14 @@ __all__ = [
     "Agent",
     "Aggregate",
     "Answer",
+    "Approval",
     "ApprovalResponse",
     "AssistantMessage",
     "Block",
     "BlockDelta",
     "BlockEnd",
     "BlockStart",
+    "Blocked",
     "Budget",
     "CallSummary",
     "Citation",
@@ -94,6 +103,7 @@ __all__ = [
     "EndReason",
     "Event",
     "File",
+    "HandedOver",
     "HistoricalResult",
     "Input",
     "Issue",
@@ -106,7 +116,9 @@ __all__ = [
     "LoopStep",
     "MemoryStore",
     "Message",
+    "Middleware",
     "NessiError",
+    "OutputDelta",
     "Question",
     "Record",
     "RequestStep",
@@ -126,6 +138,7 @@ __all__ = [
     "Structured",
     "StructuredMeta",
     "StructuredOutputError",
+    "SubAgentEvent",
     "Summary",
     "Text",
     "Thinking",
@@ -156,6 +169,8 @@ __all__ = [
     "coalesce",
     "from_json",
     "observe",
+    "output_format",
+    "output_value",
     "settled",
     "summarize",
     "to_json",

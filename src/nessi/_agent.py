@@ -1,44 +1,83 @@
 """The agent: options that loops are started from."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
+from collections.abc import Callable, Coroutine, Iterable
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, Unpack, cast, overload
 
 from . import ai
-from ._base.callbacks import settled
+from ._base.callbacks import MaybeAwaitable, settled
 from ._base.checks import refuse_unknown
-from ._base.json import scrub
-from ._context import Credits, LoopContext
+from ._context import Credits, LoopContext, ToolContext
+from ._errors import ToolError
 from ._log.store import Store
 from ._loop.handle import Loop
 from ._loop.input import Input, checked_input
 from ._loop.lifecycle import Answering, Compacting
-from ._loop.settings import AgentOptions, RunOptions, Settings
+from ._loop.settings import AgentOptions, LoopOptions, RunOptions, Settings, checked_options
 from ._loop.summarize import WHEN_REFUSED, summarize
-from ._loop.turns import Goal
-from ._structured import Extraction, Structured
-from ._tools.definition import ToolLike
-from .ai import Provider, UserMessage
+from ._structured import Structured, structured
+from ._tools.definition import Tool, ToolLike, ToolOptions
+from .ai import Provider, ResponseFormat, UserMessage
 
 if TYPE_CHECKING:
+    import typing_extensions
     from typing_extensions import TypeForm
 
+    AgentDeps = typing_extensions.TypeVar("AgentDeps", default=Any)
+    AgentOutput = typing_extensions.TypeVar("AgentOutput", default=Any)
+else:
+    AgentDeps, AgentOutput = TypeVar("AgentDeps"), TypeVar("AgentOutput")
+
 T = TypeVar("T")
+D = TypeVar("D")
+CheckOf: TypeAlias = Callable[[LoopContext[D], T], MaybeAwaitable[str | None]]
 
-_AN_ANSWER = Goal()
 
+class Agent(Settings, Generic[AgentDeps, AgentOutput]):
+    """A provider with a prompt, tools and limits. Immutable, cheap to make, and free to share between tasks.
 
-class Agent(Settings):
-    """A provider with a prompt, tools and limits. Immutable, cheap to make, and free to share between tasks."""
+    On an `Agent[Shop, Receipt]`, `deps` must be a `Shop`, and a loop's `output` is a `Receipt`.
+    """
 
-    def __init__(self, provider: Provider | str, **options: Unpack[AgentOptions]) -> None:
+    if not TYPE_CHECKING:
+        __class_getitem__ = classmethod(GenericAlias)  # Generic's own needs both types before Python 3.13
+
+    def __init__(
+        self,
+        provider: Provider | str,
+        *,
+        output: "TypeForm[AgentOutput] | ResponseFormat | None" = None,
+        check: CheckOf[AgentDeps, AgentOutput] | None = None,
+        **options: Unpack[AgentOptions],
+    ) -> None:
         refuse_unknown("Agent()", options, AgentOptions.__optional_keys__)
         if cast(object, options.get("compactor")) is summarize:
             raise TypeError("summarize makes the compactor, so call it: compactor=nessi.summarize().")
         options.setdefault("compactor", WHEN_REFUSED)
-        super().__init__(provider=ai.provider(provider) if isinstance(provider, str) else provider, **options)
+        provider = ai.provider(provider) if isinstance(provider, str) else provider
+        super().__init__(provider=provider, output=output, check=check, **options)
 
-    def replace(self, *, provider: Provider | str | None = None, **options: Unpack[AgentOptions]) -> Self:
-        """A variant with these options changed."""
+    @overload
+    def replace(
+        self,
+        *,
+        output: "TypeForm[T]",
+        check: CheckOf[AgentDeps, T] | None = ...,
+        provider: Provider | str = ...,
+        **options: Unpack[AgentOptions],
+    ) -> "Agent[AgentDeps, T]": ...
+    @overload
+    def replace(
+        self,
+        *,
+        check: CheckOf[AgentDeps, AgentOutput] | None = ...,
+        provider: Provider | str | None = ...,
+        **options: Unpack[AgentOptions],
+    ) -> Self: ...
+    def replace(self, *, provider: Provider | str | None = None, **options: Any) -> Any:
+        """A variant with these options changed. Another `output` does not keep the agent's `check`."""
+        if options.get("output", self.output) != self.output:
+            options.setdefault("check", None)
         return type(self)(**self.options_with(provider=provider or self.provider, **options))
 
     def with_tools(self, more: Iterable[ToolLike]) -> Self:
@@ -56,27 +95,85 @@ class Agent(Settings):
 
         return self.replace(tools=resolve)
 
-    def run(self, input: Input | None = None, **options: Unpack[RunOptions]) -> Loop:
-        """A loop that answers `input`, or without input resumes the conversation. Iterate or await it."""
-        return Loop(Answering(self, _checked(options), _message(input), _AN_ANSWER))
+    def as_tool(
+        self, **options: Unpack[ToolOptions]
+    ) -> "Tool[[str, ToolContext[Any]], Coroutine[Any, Any, Any]]":
+        """A tool that gives this agent a `task`, in a context of its own, and returns its text or its output."""
+        description = self.description or f"Gives a task to the agent {self.agent_id}."
+        return Tool(
+            self._work_on,
+            **ToolOptions(name=self.agent_id, description=description, idempotent=True) | options,
+        )
 
+    async def _work_on(self, task: str, ctx: ToolContext[Any]) -> Any:
+        """:param task: What to do, with all that is needed for it. The agent sees nothing else."""
+        if not task.strip():
+            raise ToolError("The task is empty.")
+        end = await ctx.run(self, task)
+        return end.text if self.output is None and end.output is None else end.output
+
+    @overload
+    def run(
+        self,
+        input: Input | None = None,
+        *,
+        output: "TypeForm[T] | ResponseFormat",
+        check: CheckOf[AgentDeps, T] | None = ...,
+        deps: AgentDeps = ...,
+        **options: Unpack[RunOptions],
+    ) -> Loop[T]: ...
+    @overload
+    def run(
+        self,
+        input: Input | None = None,
+        *,
+        check: CheckOf[AgentDeps, AgentOutput] | None = ...,
+        deps: AgentDeps = ...,
+        **options: Unpack[RunOptions],
+    ) -> Loop[AgentOutput]: ...
+    def run(self, input: Input | None = None, **options: Any) -> Loop[Any]:
+        """A loop that answers `input`, or without input resumes the conversation. Iterate or await it."""
+        return Loop(Answering(self, checked_options(self, options), _message(input)))
+
+    @overload
     async def structured(
         self,
         input: Input | None = None,
         *,
-        output: "TypeForm[T]",
-        output_name: str = "output",
+        output: "TypeForm[T] | ResponseFormat",
+        output_name: str = ...,
+        check: CheckOf[AgentDeps, T] | None = ...,
+        deps: AgentDeps = ...,
         **options: Unpack[RunOptions],
-    ) -> Structured[T]:
+    ) -> Structured[T]: ...
+    @overload
+    async def structured(
+        self,
+        input: Input | None = None,
+        *,
+        output_name: str = ...,
+        check: CheckOf[AgentDeps, AgentOutput] | None = ...,
+        deps: AgentDeps = ...,
+        **options: Unpack[RunOptions],
+    ) -> Structured[AgentOutput]: ...
+    async def structured(
+        self, input: Input | None = None, *, output_name: str = "", **options: Any
+    ) -> Structured[Any]:
         """A valid value of the type `output`, or a `StructuredOutputError`."""
-        return await Extraction(self, output, output_name, _checked(options)).result(_message(input))
+        named = checked_options(self, options) | LoopOptions(output_name=output_name)
+        return await structured(self, _message(input), named)
 
     def compact(
-        self, store: Store, *, loop_id: str | None = None, deps: object = None, credits: Credits | None = None
-    ) -> Loop:
+        self,
+        store: Store,
+        *,
+        loop_id: str | None = None,
+        deps: AgentDeps | None = None,
+        credits: Credits | None = None,
+    ) -> Loop[None]:
         """A loop that only runs the compactor, or `summarize()` if the agent has none."""
-        options = RunOptions(store=store, loop_id=loop_id, deps=deps, credits=credits)
-        return Loop(Compacting(self, _checked(options)))
+        options = {"store": store, "loop_id": loop_id, "deps": deps, "credits": credits}
+        return Loop(Compacting(self, checked_options(self, options)))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"An Agent is immutable. Use agent.replace({name}=...).")
@@ -84,23 +181,3 @@ class Agent(Settings):
 
 def _message(input: Input | None) -> UserMessage | None:
     return None if input is None else checked_input(input)
-
-
-def _checked(options: RunOptions) -> RunOptions:
-    refuse_unknown("A loop", options, RunOptions.__optional_keys__)
-    store, loop_id = options.get("store"), options.get("loop_id")
-    if not isinstance(store, Store | None):
-        raise TypeError(
-            f"store= takes one conversation, such as db.session(id), not a {type(store).__name__}."
-        )
-    if (credits := options.get("credits")) is not None and not hasattr(credits, "remaining"):
-        raise TypeError("credits= takes an object with remaining() and deduct(), such as nessi.Budget(1000).")
-    if (steering := options.get("steering")) is not None and not callable(steering):
-        raise TypeError("steering= takes a function (ctx) -> messages. For one message, use loop.steer().")
-    if loop_id is not None and not (isinstance(loop_id, str) and loop_id and scrub(loop_id) == loop_id):
-        raise ValueError(f"loop_id must be text that is not empty, not {loop_id!r}.")
-    if options.get("on_request") not in (None, "wait", "pause"):
-        raise ValueError('on_request must be "wait" or "pause".')
-    if options.get("if_pending", "close") not in ("close", "raise"):
-        raise ValueError('if_pending must be "close" or "raise".')
-    return options

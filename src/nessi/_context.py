@@ -3,20 +3,25 @@
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, overload
 
 from ._base.callbacks import MaybeAwaitable
 from ._errors import ToolError
-from ._events import Answer, ApprovalResponse, RequestKind, ToolResult
+from ._events import Answer, ApprovalResponse, LoopEnd, RequestKind, ToolResult
 from .ai import Message, Provider
 
 if TYPE_CHECKING:
     import typing_extensions
+    from typing_extensions import TypeForm
+
+    from ._agent import Agent
+    from ._loop.input import Input
 
     Deps = typing_extensions.TypeVar("Deps", covariant=True, default=Any)
 else:
     Deps = TypeVar("Deps", covariant=True)
 
+T = TypeVar("T")
 _NO_DEPS: Any = None
 
 
@@ -66,6 +71,10 @@ async def _nobody(question: Question) -> Answer:
     raise RuntimeError("This ToolContext has no loop to ask. In a test, pass on_question=.")
 
 
+async def _no_loop(agent: object, input: object, options: Mapping[str, object]) -> LoopEnd:
+    raise RuntimeError("This ToolContext has no loop to run an agent in. In a test, pass on_run=.")
+
+
 @dataclass(kw_only=True, slots=True)
 class ToolContext(Generic[Deps]):
     """Given to a tool's parameter of this type. A test can build one: every field has a default."""
@@ -79,6 +88,28 @@ class ToolContext(Generic[Deps]):
     cancelled: Cancelled = field(default_factory=Cancelled)
     on_progress: Callable[[object], object] = field(default=lambda data: None, repr=False)
     on_question: Callable[[Question], Awaitable[Answer]] = field(default=_nobody, repr=False)
+    on_run: Callable[[Any, Any, Mapping[str, object]], Awaitable[LoopEnd]] = field(
+        default=_no_loop, repr=False
+    )
+
+    @overload
+    async def run(
+        self,
+        agent: "Agent[Any, Any]",
+        input: "Input",
+        *,
+        output: "TypeForm[T]",
+        check: "Callable[[LoopContext[Any], T], MaybeAwaitable[str | None]] | None" = ...,
+        output_retries: int = ...,
+        tool_choice: str | None = ...,
+    ) -> LoopEnd[T]: ...
+    @overload
+    async def run(
+        self, agent: "Agent[Any, T]", input: "Input", *, tool_choice: str | None = ...
+    ) -> LoopEnd[T]: ...
+    async def run(self, agent: object, input: object, **options: object) -> LoopEnd:
+        """Run a sub-agent to its end, as durably as this loop. Raises `LoopError` unless it stops with an answer."""
+        return await self.on_run(agent, input, options)
 
     def progress(self, data: object) -> None:
         """Send a `tool_progress` event, from any thread. It is not stored."""
@@ -99,7 +130,7 @@ class ToolContext(Generic[Deps]):
 
 @dataclass(frozen=True, kw_only=True)
 class LoopContext(Generic[Deps]):
-    """Given to a tool resolver, a steering callback, `compact_at` and a compactor."""
+    """Given to middleware, and to every callback but those of a tool."""
 
     agent_id: str
     loop_id: str

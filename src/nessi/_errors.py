@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from ._aggregate import Aggregate
 from ._events import LoopEnd
@@ -19,7 +19,7 @@ StructuredErrorCode: TypeAlias = Literal[
 class LoopError(NessiError):
     """An awaited loop ended without an answer. `result` is its `LoopEnd`."""
 
-    def __init__(self, message: str, result: LoopEnd) -> None:
+    def __init__(self, message: str, result: LoopEnd[Any]) -> None:
         super().__init__(message, result)
         self.result = result
 
@@ -46,6 +46,10 @@ class ToolError(NessiError):
     def __init__(self, message: str, files: Sequence[File] = ()) -> None:
         super().__init__(message)
         self.files = list(files) or ()
+
+
+class Blocked(NessiError):
+    """Raise it in middleware to keep something from passing. Its text is shown."""
 
 
 class StoreError(NessiError):

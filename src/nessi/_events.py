@@ -1,13 +1,20 @@
 """The events that a loop adds to those of a model request, and the answers that it takes."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
 
 from msgspec import field
 
 from ._aggregate import Aggregate
 from ._base.json import Data
 from .ai import AssistantMessage, BaseEvent, File, Issue, StreamEvent
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Output = typing_extensions.TypeVar("Output", covariant=True, default=Any)
+else:
+    Output = TypeVar("Output", covariant=True)
 
 EndReason: TypeAlias = Literal[
     "stop", "paused", "aborted", "max_turns", "no_credits", "context_overflow", "error"
@@ -44,6 +51,10 @@ class ToolActionRequest(BaseEvent, frozen=True, tag="tool_action_request"):
     name: str
     args: dict[str, Any]
     message: str | None = None
+    approver: str | None = None
+    """The tool's label for who should answer."""
+    via: Sequence[str] = ()
+    """For a sub-agent's request: the calls that it runs in, outermost first."""
 
 
 class ToolProgress(BaseEvent, frozen=True, tag="tool_progress"):
@@ -87,7 +98,30 @@ class CompactionEnd(BaseEvent, frozen=True, tag="compaction_end"):
     summary: str | None = None
 
 
-class LoopEnd(BaseEvent, frozen=True, tag="loop_end"):
+class OutputDelta(BaseEvent, frozen=True, tag="output_delta"):
+    """`partial` is the output's JSON data so far, not validated. Each replaces the one before."""
+
+    type: ClassVar[Literal["output_delta"]] = "output_delta"
+    partial: Any
+
+
+class HandedOver(BaseEvent, frozen=True, tag="handed_over"):
+    """The agent with the id `to` has the conversation from the next turn on."""
+
+    type: ClassVar[Literal["handed_over"]] = "handed_over"
+    to: str
+
+
+class SubAgentEvent(BaseEvent, frozen=True, tag="sub_agent_event"):
+    """An event of a loop that runs inside the call `call_id` to the tool `name`."""
+
+    type: ClassVar[Literal["sub_agent_event"]] = "sub_agent_event"
+    call_id: str
+    name: str
+    event: "Event"
+
+
+class LoopEnd(BaseEvent, Generic[Output], frozen=True, tag="loop_end"):
     type: ClassVar[Literal["loop_end"]] = "loop_end"
     reason: EndReason
     aggregate: Aggregate
@@ -96,9 +130,11 @@ class LoopEnd(BaseEvent, frozen=True, tag="loop_end"):
     undelivered: Sequence[str]
     error: Issue | None = None
     """The issue that ended the loop, if one did."""
+    output: Output | None = None
+    """After a `stop`: the typed answer, or the result of a tool that has `ends_loop`."""
 
 
-Event: TypeAlias = (
+EarlierEvent: TypeAlias = (
     StreamEvent
     | LoopStart
     | TurnStart
@@ -110,17 +146,25 @@ Event: TypeAlias = (
     | SteerApplied
     | CompactionStart
     | CompactionEnd
-    | LoopEnd
+    | OutputDelta
+    | HandedOver
+    | SubAgentEvent
 )
+Event: TypeAlias = EarlierEvent | LoopEnd
 
 
 class ApprovalResponse(Data, frozen=True, tag="approval_response", forbid_unknown_fields=True):
-    """Unknown keys in its JSON are refused: one such as `args` may be a condition of the approval."""
+    """`args` replace the call's arguments, and `by` says who answered.
+
+    Unknown keys in its JSON are refused, since one may be a condition of the approval.
+    """
 
     type: ClassVar[Literal["approval_response"]] = "approval_response"
     call_id: str
     approved: bool
     reason: str | None = None
+    args: dict[str, Any] | None = None
+    by: str | None = None
 
 
 class ToolResult(Data, frozen=True, tag="tool_result", forbid_unknown_fields=True):

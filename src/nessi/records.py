@@ -1,15 +1,28 @@
 """The stored format: a conversation is a list of these records. docs/stored-format.md describes it."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
 
-from ._events import Answer, EndReason, ToolActionRequest
-from .ai import AssistantMessage, Issue, Message, ToolResultMessage, Usage, UserMessage
+from ._events import Answer, ApprovalResponse, EndReason, ToolActionRequest, ToolResult
+from .ai import (
+    AssistantMessage,
+    File,
+    Issue,
+    Message,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResultMessage,
+    Usage,
+    UserMessage,
+)
 from .ai._for_loops import Omission
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+Correction: TypeAlias = Literal["invalid", "missing", "afresh"]
 
 __all__ = [
     "FORMAT_VERSION",
@@ -18,10 +31,12 @@ __all__ = [
     "CallFinished",
     "CallStarted",
     "Compacted",
+    "HandOver",
     "Imported",
     "LeftOut",
     "LoopEnded",
     "LoopStarted",
+    "Nested",
     "Omission",
     "Record",
     "Replied",
@@ -31,7 +46,8 @@ __all__ = [
 
 
 class _Record(Struct, kw_only=True, rename="camel", omit_defaults=True):
-    v: int = field(default_factory=lambda: FORMAT_VERSION)
+    v: int = field(default_factory=lambda: 1)
+    """The lowest format that can read it."""
     at: float = 0
     """Seconds since 1970."""
     writer: str = ""
@@ -83,11 +99,16 @@ class CallStarted(_Record, tag="call_started"):
 
 class CallFinished(_Record, tag="call_finished"):
     message: ToolResultMessage
+    ends_loop: bool = False
 
 
 class Steered(_Record, tag="steered"):
+    """Without text, it notes the id of a message that middleware has refused."""
+
     text: str
     id: str | None = None
+    correction: Correction | None = None
+    """Set if nessi wrote it, because of the output."""
 
 
 class Compacted(_Record, tag="compacted"):
@@ -102,10 +123,26 @@ class Compacted(_Record, tag="compacted"):
 class LoopEnded(_Record, tag="loop_ended"):
     reason: EndReason | Literal["cancelled"]
     undelivered: Sequence[str] = ()
+    output: Any = None
+    """As JSON data."""
+    complaint: str | None = None
+    """Against an output that the loop gave up on."""
 
 
 class Rewound(_Record, tag="rewound"):
     loop_id: str
+
+
+class HandOver(_Record, tag="hand_over"):
+    to: str
+
+
+class Nested(_Record, tag="nested"):
+    """A record of the sub-agent that the open call `call_id` has started as its `position`th."""
+
+    call_id: str
+    position: int
+    record: "Record"
 
 
 Record: TypeAlias = (
@@ -120,4 +157,37 @@ Record: TypeAlias = (
     | Compacted
     | LoopEnded
     | Rewound
+    | HandOver
+    | Nested
 )
+
+
+def lowest_format(record: Record) -> int:
+    """Format 1 passes over keys that it does not know, so 2 is also needed where that would change the meaning."""
+    match record:
+        case CallStarted() | LoopEnded() | Compacted() | Rewound():
+            is_old = True
+        case Replied(message=message) | LoopStarted(input=message):
+            is_old = not message or _fits_format_1(message)
+        case CallFinished():
+            is_old = not record.ends_loop and _fits_format_1(record.message)
+        case Imported():
+            is_old = all(map(_fits_format_1, record.messages))
+        case Asked():
+            is_old = record.request.approver is None
+        case Answered(answer=ApprovalResponse() as answer):
+            is_old = answer.args is None and answer.by is None
+        case Answered(answer=ToolResult() as result):
+            is_old = not any(file.url for file in result.files)
+        case Steered():
+            is_old = bool(record.text) and not record.correction
+        case _:
+            is_old = False
+    return 1 if is_old else 2
+
+
+def _fits_format_1(message: Message) -> bool:
+    if isinstance(message, AssistantMessage):
+        return all(type(block) in (Text, Thinking, ToolCall) for block in message.content)
+    parts = message.files if isinstance(message, ToolResultMessage) else message.content
+    return not any(type(part) is File and part.url for part in parts)

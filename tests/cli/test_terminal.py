@@ -16,7 +16,7 @@ def said(request):
 
 
 async def test_a_chat_goes_on_after_ctrl_c_and_after_a_failure(cli):
-    replies = Response([chat_delta(content="So far"), HANG]), document({"error": "Bad"}, 400), chat("Fine")
+    replies = Response([chat_delta(content="So far"), HANG]), document({"error": "Bad"}, 401), chat("Fine")
     async with Server(*replies) as server:
         screen = await cli.terminal(*cli.chat(server))
         await screen.answer(PROMPT, "One\r")

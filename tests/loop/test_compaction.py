@@ -183,5 +183,5 @@ async def test_a_real_overflow_recovers(server):
     end = await nessi.Agent(provider, max_output_tokens=8, compactor=summariser).run(
         "Say hello.", store=store
     )
-    assert [issue.context_overflow for issue in end.aggregate.issues] == [True]
+    assert [issue.reason for issue in end.aggregate.issues] == ["left_out"]
     assert end.reason == "stop" and end.text

@@ -81,8 +81,8 @@ async def test_each_kind_of_content_comes_through(everything):
     assert links.result[1]["type"] == "resource_link"
     assert links.result[1]["uri"].startswith("demo://resource/")
     assert embedded.result[1]["content"].startswith("Resource 2:")
-    assert (error.is_error, error.result["reason"]) == (True, "tool_error")
-    assert "expected number" in error.result["error"].lower()
+    assert (error.is_error, error.result["reason"]) == (True, "invalid_arguments")
+    assert "number" in error.result["error"].lower()
 
 
 async def test_progress_becomes_events(everything):

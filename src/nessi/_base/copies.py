@@ -9,7 +9,7 @@ from .json import copy_json
 
 T = TypeVar("T", bound=Struct)
 
-_JSON_FIELDS = frozenset({"args", "data", "extra", "result", "value"})
+_JSON_FIELDS = frozenset({"args", "data", "edited_args", "extra", "result", "value"})
 
 
 def detached(value: T) -> T:
@@ -22,6 +22,6 @@ def detached(value: T) -> T:
                 changes[name] = copy_json(field)
         elif type(field) is list:
             changes[name] = [detached(each) if isinstance(each, Struct) else each for each in field]
-        elif name in ("historical_result", "answer") and field:
+        elif name in ("historical_result", "answer", "request") and field:
             changes[name] = detached(field)
     return replace(value, **changes) if changes else value

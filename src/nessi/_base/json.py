@@ -74,7 +74,19 @@ def copy_json(value: T) -> T:
 
 def to_json(value: object) -> str:
     """Write an event, message, answer or record, or a list of them."""
-    return encode(value).decode()
+    try:
+        return encode(value).decode()
+    except TypeError:  # a loop's typed output
+        return encode(msgspec.to_builtins(value, enc_hook=_by_pydantic)).decode()
+
+
+def _by_pydantic(value: object) -> object:
+    from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+    try:
+        return to_jsonable_python(value)
+    except PydanticSerializationError as error:
+        raise TypeError(str(error)) from None
 
 
 def from_json(text: str | bytes, type: "TypeForm[T]") -> T:

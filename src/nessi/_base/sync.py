@@ -5,9 +5,9 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -127,3 +127,15 @@ def call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> 
         function()
     elif not loop.is_closed():
         loop.call_soon_threadsafe(function)
+
+
+async def finished(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Wait for them however often the caller is cancelled meanwhile, and then let that through."""
+    cancellation = None
+    while not all(task.done() for task in tasks):
+        try:
+            await asyncio.wait(tasks)
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation

@@ -4,13 +4,16 @@
      ├───answered, before it was asked───▶ │                         │ ▲  its own questions and answers,
      └───call_started, if it needs no answer ───────────────────────▶ └─┘  or a restart if it is idempotent
 
+An approval whose edited arguments prove invalid is taken back by asking again.
 `call_finished` ends it from any state, and for good. Two guarantees follow. There is no way from `asked` to
 `started`, so a call that was put up for approval waits for it. And since the start is stored before the tool
 runs, a call that is not `started` has certainly not run, and one that is may have.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+from msgspec.structs import replace
 
 from .._events import Answer, ApprovalResponse, ToolActionRequest, ToolResult
 from ..ai import ToolCall
@@ -24,6 +27,7 @@ _MOVES: dict[tuple[CallState, type], CallState] = {
     ("new", CallStarted): "started",
     ("asked", Answered): "answered",
     ("answered", Answered): "answered",  # the first answer counts
+    ("answered", Asked): "asked",
     ("answered", CallStarted): "started",
     ("started", Asked): "started",
     ("started", Answered): "started",
@@ -44,6 +48,8 @@ class OpenCall:
         self.state = _MOVES[self.state, type(record)]
         if isinstance(record, Asked):
             self.asked[record.position] = record
+            if self.state == "asked":
+                self.answers.clear()
         elif isinstance(record, Answered):
             self.answers.setdefault(record.answer.call_id, record.answer)
 
@@ -51,6 +57,17 @@ class OpenCall:
     def answer(self) -> Answer | None:
         """To the call itself: its approval or denial, or a client tool's result."""
         return self.answers.get(self.call.id)
+
+    @property
+    def edited_args(self) -> dict[str, Any] | None:
+        answer = self.answer
+        if isinstance(answer, ApprovalResponse) and answer.approved and answer.args != self.call.args:
+            return answer.args
+        return None
+
+    @property
+    def to_run(self) -> ToolCall:
+        return self.call if (args := self.edited_args) is None else replace(self.call, args=args)
 
     @property
     def is_denied(self) -> bool:
@@ -72,5 +89,7 @@ class OpenCall:
         is_result = isinstance(answer, ToolResult)
         for request in self.pending:
             if request.call_id == answer.call_id:
+                if isinstance(answer, ApprovalResponse) and answer.approved and answer.args is not None:
+                    return request.kind == "approval"  # a running tool's question has nothing to edit
                 return is_result == (request.kind == "client_tool")
         return self.state == "new" and answer.call_id == self.call.id and is_result == tool_is_client

@@ -2,19 +2,20 @@
 
 - Only the last assistant message can have open calls, and a call that was closed never opens again.
 - Only the latest loop can go on. A loop that starts, or a rewind, supersedes it.
+- A sub-agent's records are nested in its caller's, and make a conversation of their own under that call.
 - Nothing here does I/O or reads a clock, so a resumed loop sees exactly what the live one saw.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import assert_never
+from typing import TypeAlias, assert_never
 
 from .._aggregate import Aggregate, CallSummary, Timing, TurnSummary
 from .._base.copies import detached
-from .._base.json import copy_json
+from .._base.json import Data, copy_json
 from .._errors import StoreError
-from .._events import EndReason, LoopEnd, ToolActionRequest
+from .._events import ApprovalResponse, EndReason, LoopEnd, ToolActionRequest
 from ..ai import AssistantMessage, Issue, Message, ToolCall, ToolResultMessage, Usage, UserMessage
 from ..ai._for_loops import REJECTED_CALL, UNFINISHED, Scope
 from ..records import (
@@ -24,16 +25,30 @@ from ..records import (
     CallFinished,
     CallStarted,
     Compacted,
+    Correction,
+    HandOver,
     Imported,
     LeftOut,
     LoopEnded,
     LoopStarted,
+    Nested,
     Record,
     Replied,
     Rewound,
     Steered,
 )
 from .calls import OpenCall
+
+Path: TypeAlias = tuple[tuple[str, int], ...]
+"""To a sub-agent: each call that it runs in, with its position in that call."""
+
+
+class Approval(Data, frozen=True):
+    """An approval or a denial. `at` is when it was stored, in seconds since 1970."""
+
+    request: ToolActionRequest
+    answer: ApprovalResponse
+    at: float
 
 
 @dataclass(slots=True)
@@ -45,14 +60,14 @@ class Turn:
 
     def summary(self, message: AssistantMessage) -> TurnSummary:
         rejected = {issue.call_id for issue in self.issues if issue.kind in REJECTED_CALL}
-        calls = [
-            CallSummary(call.id, call.name, copy_json(call.args), copy_json(result.result), result.is_error)
-            if (result := self.results.get(call.id))
-            else CallSummary(call.id, call.name, copy_json(call.args))
-            for call in message.tool_calls
-            if call.id not in rejected
-        ]
+        calls = [self._summary_of(call) for call in message.tool_calls if call.id not in rejected]
         return TurnSummary(detached(message), self.usage or Usage(), calls, self.issues.copy())
+
+    def _summary_of(self, call: ToolCall) -> CallSummary:
+        if not (result := self.results.get(call.id)):
+            return CallSummary(call.id, call.name, copy_json(call.args))
+        args = call.args if result.edited_args is None else result.edited_args
+        return CallSummary(call.id, call.name, copy_json(args), copy_json(result.result), result.is_error)
 
 
 @dataclass(slots=True, eq=False)
@@ -62,10 +77,17 @@ class LoopState:
     messages_before: int = 0
     summaries_before: int = 0
     left_out_before: int = 0
+    agent_before: str | None = None
     turns: list[Turn] = field(default_factory=list)
     turn_count: int = 0
     """What `max_turns` limits: the turns that did not fail, since the input or the last steering."""
+    has_reply: bool = False
     malformed_streak: int = 0
+    corrections: list[Correction] = field(default_factory=list)
+    complaint: str | None = None
+    """Against the last output, if the loop gave up on it."""
+    result: ToolResultMessage | None = None
+    """Of a tool in the last turn that ends the loop."""
     issues: list[Issue] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     final: LoopEnded | None = None
@@ -90,7 +112,9 @@ class LoopState:
 
 
 class Conversation:
-    def __init__(self, records: Iterable[Record] = ()) -> None:
+    def __init__(
+        self, records: Iterable[Record] = (), outer: "Conversation | None" = None, key: str = ""
+    ) -> None:
         self.length = 0
         self.key: str | None = None
         """Random, and the same for as long as the conversation exists."""
@@ -100,9 +124,20 @@ class Conversation:
         self.left_out: list[LeftOut] = []
         self.measured_from = 0
         """Usage in messages before this index says nothing of the context as it is now."""
-        self.has_historical_results = False
+        self.has_reworded_results = False
         self.open_calls: dict[str, OpenCall] = {}
-        self.call_ids: set[str] = set()
+        self.call_ids: set[str] = outer.call_ids if outer else set()
+        self.approvals: list[Approval] = outer.approvals if outer else []
+        """These two are shared with sub-agents."""
+        self.answer_count = 0
+        self.inner: dict[str, dict[int, Conversation]] = {}
+        """Sub-agents' conversations, by call and position."""
+        self.agent_id: str | None = None
+        """Who has the conversation, where that is known."""
+        self.caller_id: str | None = None
+        """Who made the open calls."""
+        self._key_prefix = key
+        self._waiting: set[str] = set()
         self.steering_ids: dict[str, int] = {}
         """Each with the index of its message."""
         self.loops: dict[str, LoopState] = {}
@@ -119,7 +154,31 @@ class Conversation:
 
     @property
     def pending(self) -> list[ToolActionRequest]:
-        return [detached(request) for call in self.open_calls.values() for request in call.pending]
+        return [detached(request) for _, call in self.all_open_calls() for request in call.pending]
+
+    def all_open_calls(self, path: Path = ()) -> Iterator[tuple[Path, OpenCall]]:
+        """Those of sub-agents too."""
+        for id, call in self.open_calls.items():
+            yield path, call
+            for position, inner in self.inner[id].items() if id in self.inner else ():
+                yield from inner.all_open_calls((*path, (id, position)))
+
+    def is_waiting(self, call_id: str) -> bool:
+        """Whether the call, or a sub-agent of it, has an open request."""
+        return call_id in self._waiting
+
+    def inside(self, call_id: str, position: int) -> "Conversation":
+        key, runs = self.open_calls[call_id].idempotency_key, self.inner.setdefault(call_id, {})
+        if position not in runs:
+            runs[position] = Conversation((), self, f"{key}-{position}/")
+        return runs[position]
+
+    def takes(self, record: Record) -> bool:
+        """False if it is for a call that has ended, as one task can find while another has the turn to write."""
+        if isinstance(record, Nested):
+            call_id = record.call_id
+            return call_id in self.open_calls and self.inside(call_id, record.position).takes(record.record)
+        return not isinstance(record, Answered) or record.call_id in self.open_calls
 
     @property
     def answered(self) -> bool:
@@ -134,10 +193,18 @@ class Conversation:
         undelivered: list[str],
         scope: Scope,
         more_issues: Iterable[Issue] = (),
+        output: object = None,
     ) -> LoopEnd:
         aggregate, pending = loop.aggregate(more_issues), self.pending if loop is self.latest else []
         return LoopEnd(
-            reason, aggregate, loop.text, pending, undelivered, cause_of(reason, aggregate.issues), **scope
+            reason,
+            aggregate,
+            loop.text,
+            pending,
+            undelivered,
+            cause_of(reason, aggregate.issues),
+            output,
+            **scope,
         )
 
     def apply(self, record: Record) -> None:
@@ -170,34 +237,35 @@ class Conversation:
                 self._running.add(record.call_id)
             case CallFinished(message=message):
                 self.messages.append(message)
-                self.has_historical_results |= message.historical_result is not None
+                self.has_reworded_results |= (
+                    bool(message.historical_result) or message.edited_args is not None
+                )
+                self._waiting.discard(message.call_id)
+                if record.ends_loop:
+                    loop.result = loop.result or message
                 self.open_calls.pop(message.call_id, None)
                 self._running.discard(message.call_id)
                 if loop.turns:
                     loop.turns[-1].results[message.call_id] = message
                     loop.turns[-1].issues += record.issues
-            case Asked():
-                self.open_calls[record.call_id].apply(record)
-                self.call_ids.add(record.request.call_id)
-            case Answered():
-                self.open_calls[record.call_id].apply(record)
+            case Asked() | Answered():
+                self._add_exchange(record)
+            case Nested():
+                self._add_nested(loop, record)
+            case HandOver():
+                self.agent_id = record.to
             case LoopStarted():
                 loop = self._start_loop(record)
             case LoopEnded():
                 loop.reason = "aborted" if record.reason == "cancelled" else record.reason
                 if record.undelivered:  # a text that was steered again and is left over again counts once
                     loop.undelivered += (Counter(record.undelivered) - Counter(loop.undelivered)).elements()
-                loop.malformed_streak = 0
+                loop.malformed_streak, loop.complaint = 0, record.complaint or loop.complaint
                 self._running.clear()
                 if record.reason in ("stop", "max_turns", "aborted"):
                     loop.final = record
             case Steered():
-                self.messages.append(UserMessage(record.text))
-                loop.turn_count = 0
-                if record.text in loop.undelivered:
-                    loop.undelivered.remove(record.text)
-                if record.id is not None:
-                    self.steering_ids[record.id] = len(self.messages) - 1
+                self._add_steering(loop, record)
             case Compacted():
                 loop.usage += record.usage or Usage()
                 if record.summary:
@@ -221,16 +289,72 @@ class Conversation:
         if record.writer != self.last_record.writer:
             self._running.clear()  # whatever ran has died with its writer
         loop.wall_ms += elapsed
-        if self.open_calls:
-            waiting = {id for id, call in self.open_calls.items() if call.asked and call.pending}
-            if self._running - waiting:
-                loop.tools_ms += elapsed
-            elif waiting:
-                loop.waiting_ms += elapsed
+        if not self._running <= self._waiting:
+            loop.tools_ms += elapsed
+        elif self._waiting:
+            loop.waiting_ms += elapsed
+
+    def _add_exchange(self, record: Asked | Answered) -> None:
+        open_call = self.open_calls[record.call_id]
+        if isinstance(record, Asked):
+            self.call_ids.add(record.request.call_id)
+            if open_call.state == "answered":  # its edit was invalid
+                self.approvals[:] = [each for each in self.approvals if each.answer is not open_call.answer]
+        else:
+            self.answer_count += 1
+            answer, call = record.answer, open_call.call
+            if isinstance(answer, ApprovalResponse) and answer.call_id not in open_call.answers:
+                unasked = ToolActionRequest(
+                    "approval", call.id, call.name, call.args, agent_id=self.caller_id
+                )
+                request = next(
+                    (each for each in open_call.pending if each.call_id == answer.call_id), unasked
+                )
+                self.approvals.append(Approval(request, answer, record.at))
+        open_call.apply(record)
+        self._note_waiting(record.call_id)
+
+    def _add_nested(self, loop: LoopState, record: Nested) -> None:
+        self.inside(record.call_id, record.position).apply(record.record)
+        innermost = record.record
+        while isinstance(innermost, Nested):
+            innermost = innermost.record
+        if isinstance(innermost, Replied | Compacted) and innermost.usage:
+            loop.usage += innermost.usage
+        self.answer_count += isinstance(innermost, Answered)
+        self._note_waiting(record.call_id)
+
+    def _note_waiting(self, call_id: str) -> None:
+        inner = self.inner.get(call_id, {}).values()
+        if self.open_calls[call_id].pending or any(each._waiting for each in inner):
+            self._waiting.add(call_id)
+        else:
+            self._waiting.discard(call_id)
+
+    def _add_steering(self, loop: LoopState, record: Steered) -> None:
+        if record.id is not None:  # one that was refused counts as part of the message before
+            self.steering_ids[record.id] = len(self.messages) - (not record.text)
+        if not record.text:
+            return
+        self.messages.append(UserMessage(record.text, correction=bool(record.correction)))
+        loop.complaint = loop.result = None
+        if record.correction in ("invalid", "missing"):
+            loop.corrections.append(record.correction)
+        else:
+            loop.corrections.clear()
+        if not record.correction:
+            loop.turn_count = 0
+            if record.text in loop.undelivered:
+                loop.undelivered.remove(record.text)
 
     def _start_loop(self, record: LoopStarted) -> LoopState:
         loop = LoopState(
-            record.loop_id, record.input, len(self.messages), len(self.summaries), len(self.left_out)
+            record.loop_id,
+            record.input,
+            len(self.messages),
+            len(self.summaries),
+            len(self.left_out),
+            self.agent_id,
         )
         self.loops[loop.id] = loop
         self.lineage.append(loop)
@@ -252,17 +376,21 @@ class Conversation:
             self.left_out.append(record.left_out)
         if message := record.message:
             self.messages.append(message)
+            self.agent_id = message.agent_id or self.agent_id
             self._open(message, record)
             if not has_failed(message):
                 rejected = sum(issue.kind in REJECTED_CALL for issue in record.issues) if record.issues else 0
                 in_vain = rejected and rejected == len(self.open_calls)
                 loop.malformed_streak = loop.malformed_streak + 1 if in_vain else 0
                 loop.turn_count += 1
+                loop.has_reply = True
 
     def _open(self, message: AssistantMessage, record: Record) -> None:
         self._running.clear()
+        self._waiting.clear()
+        self.caller_id = message.agent_id
         self.open_calls = {
-            call.id: OpenCall(call, f"{record.writer}-{self.length}-{position}")
+            call.id: OpenCall(call, f"{self._key_prefix}{record.writer}-{self.length}-{position}")
             for position, call in enumerate(message.tool_calls)
         }
         self.call_ids.update(self.open_calls)
@@ -274,8 +402,8 @@ class Conversation:
                 for block in message.content:
                     if type(block) is ToolCall:
                         self.call_ids.add(block.id)
-            elif type(message) is ToolResultMessage and message.historical_result:
-                self.has_historical_results = True
+            elif type(message) is ToolResultMessage and (message.historical_result or message.edited_args):
+                self.has_reworded_results = True
         finished = set()
         for message in reversed(record.messages):
             if isinstance(message, ToolResultMessage):
@@ -292,6 +420,8 @@ class Conversation:
         del self.messages[loop.messages_before :]
         del self.summaries[loop.summaries_before :]
         del self.left_out[loop.left_out_before :]
+        self.agent_id = loop.agent_before
+        self._waiting.clear()
         self.steering_ids = {
             id: index for id, index in self.steering_ids.items() if index < len(self.messages)
         }
@@ -300,10 +430,16 @@ class Conversation:
         self._running.clear()
 
 
+def nested(path: Path, record: Record) -> Record:
+    for call_id, position in reversed(path):
+        record = Nested(call_id, position, record)
+    return record
+
+
 def cause_of(reason: EndReason | None, issues: Sequence[Issue]) -> Issue | None:
     """The issue that ended a loop."""
     for issue in reversed(issues) if reason in ("error", "context_overflow") else ():
-        if not (issue.call_id or issue.kind in REJECTED_CALL or issue.reason == "left_out"):
+        if not (issue.call_id or issue.kind in REJECTED_CALL or issue.reason in ("left_out", "corrected")):
             return issue
     return None
 

@@ -2,66 +2,127 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Self
 
 from .._base.ids import new_id
 from .._errors import StoreConflict, StoreError, StoreTimeout, safe_text
 from ..ai import Issue
-from ..records import Record
-from .conversation import Conversation
+from ..records import Nested, Record, lowest_format
+from .conversation import Conversation, Path, nested
 from .store import Store
 
 
+class CallEnded(StoreError):
+    """Nothing was written, because the call that the record is for has its result."""
+
+
 class Journal:
-    def __init__(self, store: Store, on_cancel: Callable[[], None]) -> None:
-        self.conversation = Conversation()
-        self.writer = new_id()
+    """One loop's part of the log. A sub-agent's is nested in its caller's, and they take turns to write."""
+
+    def __init__(self, log: "_Log", conversation: Conversation, path: Path = ()) -> None:
+        self.conversation = conversation
         self.unsaved_issues: list[Issue] = []
         """They go into the next record."""
-        self.usable = False
-        """False after a failed write: the run no longer knows the log, and must not add to it."""
-        self._store = store
-        self._on_cancel = on_cancel
+        self.on_cancel: Callable[[], None] = lambda: None
+        self._log = log
+        self._path = path
+
+    @classmethod
+    def of(cls, store: Store) -> Self:
+        return cls(_Log(store), Conversation())
+
+    @property
+    def usable(self) -> bool:
+        """False after a failed write: the loop no longer knows the log, and must not add to it."""
+        return self._log.usable
+
+    @property
+    def writer(self) -> str:
+        return self._log.writer
+
+    @property
+    def taken_ids(self) -> set[str]:
+        """The call ids in the log, and those of replies that are still streaming."""
+        return self._log.taken_ids
 
     async def read(self) -> None:
-        known, self._store._folded = self._store._folded, None
-        if known and known.length:
-            # One record of overlap shows whether the conversation was deleted and begun again.
-            records = await self._store.load(known.length - 1)
-            if records and _is_same(records[0], known.last_record):
-                for record in records[1:]:
-                    known.apply(record)
-                self.conversation, self.usable = known, True
-                return
-        self.conversation, self.usable = Conversation(await self._store.load(0)), True
+        self.conversation = await self._log.read()
 
     def leave_for_next_loop(self) -> None:
         if self.usable:
-            self._store._folded = self.conversation
+            self._log.store._folded = self.conversation
+
+    def inside(self, call_id: str, position: int) -> "Journal":
+        return Journal(
+            self._log, self.conversation.inside(call_id, position), (*self._path, (call_id, position))
+        )
 
     async def write(self, *records: Record) -> None:
         """Append atomically, or raise `StoreError`."""
-        now = time.time()
-        for record in records:
-            record.at, record.writer = now, self.writer
-        if self.unsaved_issues:
+        saved = len(self.unsaved_issues)
+        if saved:
             records[0].issues = self.unsaved_issues.copy()
+        await self._log.write(
+            [nested(self._path, each) for each in records] if self._path else records, self.on_cancel
+        )
+        del self.unsaved_issues[:saved]
+
+
+class _Log:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.writer = new_id()
         self.usable = False
+        self.taken_ids: set[str] = set()
+        self._turn = asyncio.Lock()
+
+    async def read(self) -> Conversation:
+        known, self.store._folded = self.store._folded, None
+        # One record of overlap shows whether the conversation was deleted and begun again.
+        records = await self.store.load(known.length - 1) if known and known.length else ()
+        if known and records and _is_same(records[0], known.last_record):
+            for record in records[1:]:
+                known.apply(record)
+        else:
+            known = Conversation(await self.store.load(0))
+        self.conversation, self.usable, self.taken_ids = known, True, known.call_ids.copy()
+        return known
+
+    async def write(self, records: Sequence[Record], on_cancel: Callable[[], None]) -> None:
+        async with self._turn:
+            if not self.usable:
+                raise StoreError("Could not write to the store, since an earlier write has failed.")
+            if not self.conversation.takes(records[0]):
+                raise CallEnded("The call that this loop runs in has ended.")
+            now = time.time()
+            for record in records:
+                self._stamp(record, now)
+            try:
+                await self._commit(records, on_cancel)
+                for record in records:
+                    self.conversation.apply(record)
+            except BaseException:
+                self.usable = False
+                raise
+
+    def _stamp(self, record: Record, now: float) -> None:
+        record.v, record.at, record.writer = lowest_format(record), now, self.writer
+        if type(record) is Nested:
+            self._stamp(record.record, now)
+
+    async def _commit(self, records: Sequence[Record], on_cancel: Callable[[], None]) -> None:
         try:
             await self._append(records)
         except asyncio.CancelledError:
             # Only the event loop's shutdown gets here, and it waits for this task.
-            self._on_cancel()
+            on_cancel()
             if not await self._has_landed(records[0]):
                 await self._append(records)
-        self.usable = True
-        self.unsaved_issues.clear()
-        for record in records:
-            self.conversation.apply(record)
 
-    async def _append(self, records: tuple[Record, ...]) -> None:
+    async def _append(self, records: Sequence[Record]) -> None:
         try:
-            await self._store.append(list(records), self.conversation.length)
+            await self.store.append(list(records), self.conversation.length)
         except Exception as error:
             # A commit can succeed and its reply be lost.
             if isinstance(error, StoreTimeout) or not await self._has_landed(records[0]):
@@ -69,7 +130,7 @@ class Journal:
 
     async def _has_landed(self, first: Record) -> bool:
         try:
-            found = await self._store.load(self.conversation.length)
+            found = await self.store.load(self.conversation.length)
         except Exception:
             return False
         if found and not _is_same(found[0], first):

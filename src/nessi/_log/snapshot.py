@@ -1,24 +1,25 @@
 """A conversation as an application reads it: copies, all of the same moment."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from functools import cached_property
 from typing import Any
 
 from .._aggregate import Aggregate
 from .._base.copies import detached
-from .._base.json import Data
+from .._base.json import Data, copy_json
 from .._events import Answer, EndReason, LoopEnd, ToolActionRequest
 from ..ai import Issue, Message
 from ..ai._for_loops import Scope
-from ..records import Record
 from .calls import CallState
-from .conversation import Conversation, cause_of
+from .conversation import Approval, Conversation, cause_of
 
 
 class State(Data, frozen=True):
     running: bool
     pending: Sequence[ToolActionRequest]
     loop_id: str | None = None
+    agent_id: str | None = None
+    """The member of a team that has the conversation."""
 
 
 class StoredLoop(Data, frozen=True):
@@ -34,6 +35,8 @@ class StoredLoop(Data, frozen=True):
     """Steering that one of its ends left over, and that was not applied since."""
     error: Issue | None = None
     """The issue that ended it."""
+    output: Any = None
+    """As JSON data."""
 
 
 class StoredCall(Data, frozen=True):
@@ -44,13 +47,17 @@ class StoredCall(Data, frozen=True):
     args: dict[str, Any]
     state: CallState
     answer: Answer | None = None
+    via: Sequence[str] = ()
+    """For a sub-agent's call: the calls that it runs in, outermost first."""
 
 
 class Snapshot:
     """Each part is worked out when it is first read."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
-        self._conversation = Conversation(records)
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self.agent_id = conversation.agent_id
+        """Who has the conversation, in a team or a sub-agent."""
         self.length = self._conversation.length
         """How many records it was made from."""
 
@@ -78,6 +85,7 @@ class Snapshot:
                 loop.final is not None,
                 loop.undelivered or (),
                 cause_of(loop.reason, loop.issues),
+                copy_json(loop.final.output) if loop.final else None,
             )
             for loop, end in zip(lineage, ends, strict=True)
         ]
@@ -94,9 +102,26 @@ class Snapshot:
     @cached_property
     def calls(self) -> list[StoredCall]:
         return [
-            detached(StoredCall(each.call.id, each.call.name, each.call.args, each.state, each.answer))
-            for each in self._conversation.open_calls.values()
+            detached(
+                StoredCall(
+                    each.call.id,
+                    each.call.name,
+                    each.call.args,
+                    each.state,
+                    each.answer,
+                    [id for id, _ in path] or (),
+                )
+            )
+            for path, each in self._conversation.all_open_calls()
         ]
+
+    @cached_property
+    def approvals(self) -> list[Approval]:
+        return list(map(detached, self._conversation.approvals))
+
+    def sub_agents(self, call_id: str) -> list["Snapshot"]:
+        """The conversations of those that a call has run."""
+        return [Snapshot(each) for each in self._conversation.inner.get(call_id, {}).values()]
 
     @property
     def steering_ids(self) -> Set[str]:
@@ -117,4 +142,7 @@ class Snapshot:
             reason = (
                 "aborted" if loop is not conversation.latest else "paused" if reason == "aborted" else reason
             )
-        return reason and conversation.end_of(loop, reason, loop.undelivered.copy(), Scope(loop_id=loop_id))
+        output = copy_json(loop.final.output) if loop.final else None
+        return reason and conversation.end_of(
+            loop, reason, loop.undelivered.copy(), Scope(loop_id=loop_id), (), output
+        )

@@ -10,9 +10,9 @@ from typing import get_args
 from .._base.ids import new_id
 from .._errors import StoreConflict
 from ..ai import Message
-from ..records import Imported, Record, Rewound
+from ..records import Imported, Record, Rewound, lowest_format
 from .claims import Holder, is_held
-from .conversation import Conversation
+from .conversation import Approval, Conversation
 from .snapshot import Snapshot, State, StoredLoop
 
 
@@ -46,7 +46,7 @@ class Store(ABC):
 
     async def snapshot(self) -> Snapshot:
         """The messages, loops, pending requests and open calls, from one read."""
-        return Snapshot(await self.load(0))
+        return Snapshot(Conversation(await self.load(0)))
 
     async def messages(self) -> list[Message]:
         """The whole history, compacted parts included."""
@@ -56,11 +56,15 @@ class Store(ABC):
         # Asked first: a loop that ended during the load would leave stale requests looking answerable.
         running = is_held(self.key) or await self.is_claimed()
         snapshot = await self.snapshot()
-        return State(running, snapshot.pending, snapshot.loop_id)
+        return State(running, snapshot.pending, snapshot.loop_id, snapshot.agent_id)
 
     async def loops(self) -> list[StoredLoop]:
         """The history by loop, without imported messages."""
         return (await self.snapshot()).loops
+
+    async def approvals(self) -> list[Approval]:
+        """Every approval and denial in the order given, also those of sub-agents and of rewound loops."""
+        return (await self.snapshot()).approvals
 
     async def rewind(self, loop_id: str) -> None:
         """Take the conversation back to before that loop. What its tools did is not undone."""
@@ -112,4 +116,6 @@ def _imported(messages: Iterable[Message]) -> list[Record]:
                 f"Expected a nessi message, not {type(message).__name__}. "
                 "Read JSON with nessi.from_json(text, list[nessi.Message])."
             )
-    return [Imported(messages, at=time.time(), writer=new_id())] if messages else []
+    record = Imported(messages, at=time.time(), writer=new_id())
+    record.v = lowest_format(record)
+    return [record] if messages else []

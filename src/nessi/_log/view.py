@@ -35,7 +35,7 @@ class View:
             self._history = [UserMessage(f"{SUMMARY_HEADING}{summary.summary}")] if summary else []
             self.offset = summary.end - 1 if summary else 0
         new = conversation.messages[self.offset + len(self._history) :]
-        if self._max_result_chars or conversation.has_historical_results:
+        if self._max_result_chars or conversation.has_reworded_results:
             new = [self._shorten(each) if type(each) is ToolResultMessage else each for each in new]
         self._history += new
         if has_changed and self._left_out:
@@ -83,4 +83,8 @@ class View:
         historical, limit = message.historical_result, self._max_result_chars
         if historical and historical.origin_loop_id != self._loop_id:
             message = replace(message, result=historical.value, historical_result=None, files=())
-        return message if limit is None else shortened(message, limit)
+        short = message if limit is None else shortened(message, limit)
+        if message.edited_args is None or not isinstance(short, ToolResultMessage):
+            return short
+        note = "The approver changed the arguments, and the call was made with these."
+        return replace(short, result={"note": note, "args": message.edited_args, "result": short.result})

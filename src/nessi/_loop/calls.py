@@ -10,32 +10,35 @@ from collections.abc import Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from .._base.copies import detached
 from .._base.json import copy_json
-from .._context import ToolContext
 from .._errors import ToolError, logger
-from .._events import RequestKind, ToolActionRequest, ToolExecutionEnd, ToolExecutionStart, ToolResult
+from .._events import (
+    HandedOver,
+    RequestKind,
+    ToolActionRequest,
+    ToolExecutionEnd,
+    ToolExecutionStart,
+    ToolResult,
+)
 from .._log.calls import OpenCall
 from .._log.journal import Journal
 from .._tools.definition import AnyTool
 from .._tools.invoke import check_arguments, returned
 from .._tools.results import Outcome, abandoned, failure
-from ..records import Asked, CallFinished, CallStarted
-from .control import Control
-from .inbox import Inbox
-from .job import Job
+from ..ai import ToolCall
+from ..records import Asked, CallFinished, CallStarted, HandOver
+from .control import CANNOT_WAIT, Control
+from .inbox import Inbox, invalid_edit
+from .job import Job, tool_context
 from .reporter import Reporter
-from .settings import RunOptions
 from .speaker import Speaker
 
 _CANCEL_GRACE = 5
-_CANNOT_WAIT = (
-    "This tool asked a question while the loop was to pause, and cannot be started again later. Ask before it "
-    'starts with needs_approval=, allow a restart with idempotent=True, or run with on_request="wait".'
-)
 
 
 @dataclass(slots=True, eq=False)
@@ -56,7 +59,6 @@ class Calls:
     def __init__(
         self,
         speaker: Speaker,
-        options: RunOptions,
         journal: Journal,
         control: Control,
         reporter: Reporter,
@@ -64,7 +66,7 @@ class Calls:
     ) -> None:
         self._tools = speaker.tools
         self._most_running = speaker.agent.max_parallel_tools
-        self._options = options
+        self._speaker = speaker
         self._journal = journal
         self._control = control
         self._reporter = reporter
@@ -76,7 +78,7 @@ class Calls:
         """Returns when every call has a result, or the loop is to pause."""
         for group in self._groups():
             await self._reporter.catch_up()
-            await self._inbox.store_answers(self._tools)
+            await self._inbox.store_answers()
             if self._control.pausing:
                 break
             for open_call in group:
@@ -90,7 +92,7 @@ class Calls:
     async def close(self, *, for_good: bool) -> None:
         """Stop what still runs, keep what has returned, and give every start event its end."""
         try:
-            await self._cancel([each.job for each in self._announced if each.job])
+            await self._cancel([each.job for each in self._announced if each.job], for_good=for_good)
             for each in self._announced.copy():
                 outcome = (each.job and each.job.outcome) or (for_good and abandoned(each.open_call))
                 if outcome and self._journal.usable:
@@ -139,11 +141,13 @@ class Calls:
                     return
             else:
                 await control.news()
-            await self._inbox.store_answers(self._tools)
+            await self._inbox.store_answers()
 
     async def _advance(self, each: _Announced) -> None:
         open_call, ready = each.open_call, self._check(each)
         if isinstance(ready, Outcome):
+            if await self._reopen(each, ready):
+                return await self._advance(each)
             return await self._finish(each, ready)
         tool, args = ready
         if isinstance(answer := open_call.answer, ToolResult):
@@ -169,11 +173,27 @@ class Calls:
             return failure(call, "unknown_tool", f"There is no tool {call.name}. The tools are: {names}.")
         if open_call.is_for_client not in (None, tool.is_client):
             return failure(call, "unknown_tool", f"The tool {call.name} has been replaced since this call.")
-        args = check_arguments(tool, call) if each.args is None else each.args
-        if isinstance(args, Outcome):
-            return args
-        each.args = args
+        if tool.hands_over_to and self._journal.conversation.agent_id != self._speaker.agent.agent_id:
+            return failure(call, "not_run", "The conversation has been handed over already.")
+        args = each.args
+        if args is None or open_call.edited_args is not None:
+            checked = check_arguments(tool, open_call.to_run)
+            if isinstance(checked, Outcome):
+                return checked
+            args = checked
+        each.args = None if open_call.edited_args is not None else args
         return tool, args
+
+    async def _reopen(self, each: _Announced, refusal: Outcome) -> bool:
+        """Ask again if it is the approver's edit that is invalid. Whoever stored it may not have known the tool."""
+        open_call, issue = each.open_call, refusal.issue
+        is_edit = open_call.state == "answered" and open_call.edited_args is not None
+        if not (is_edit and issue and issue.reason in ("invalid_arguments", "tool_error")):
+            return False
+        self._reporter.report(invalid_edit(refusal))
+        await self._journal.write(Asked(open_call.call.id, 0, self._request_for(open_call.call, "approval")))
+        each.has_shown_request = False
+        return True
 
     async def _needs(self, each: _Announced, tool: AnyTool, args: dict[str, object]) -> RequestKind | None:
         """What must be answered before this call can go on."""
@@ -183,22 +203,30 @@ class Calls:
         if tool.is_client:
             return "client_tool"
         if state == "new" and callable(rule):
-            rule = await self._reporter.consult("needs_approval", rule, self._context(each.open_call), args)
+            rule = await self._reporter.consult(
+                "needs_approval",
+                rule,
+                tool_context(each.open_call, self._speaker.options, self._reporter.loop_id),
+                args,
+            )
             each.is_cleared = not rule
         return "approval" if rule or state == "asked" else None
 
     async def _request(self, each: _Announced, kind: RequestKind) -> None:
         if not each.has_shown_request:
-            call = each.open_call.call
-            request = ToolActionRequest(kind, call.id, call.name, call.args, **self._reporter.scope)
-            await self._ask(each.open_call, 0, request)
+            await self._ask(each.open_call, 0, self._request_for(each.open_call.call, kind))
             each.has_shown_request = True
+
+    def _request_for(self, call: ToolCall, kind: RequestKind) -> ToolActionRequest:
+        return self._reporter.request(
+            kind, call.id, call.name, call.args, None, self._tools.by_name[call.name].approver
+        )
 
     async def _ask(self, open_call: OpenCall, position: int, request: ToolActionRequest) -> None:
         asked = open_call.asked.get(position)
         if not asked or asked.request.call_id != request.call_id:
             await self._journal.write(Asked(open_call.call.id, position, request))
-        self._reporter.emit(detached(request))
+        self._reporter.emit(detached(open_call.asked[position].request))
 
     async def _time_client(self, each: _Announced, timeout: float) -> None:
         left = each.open_call.asked[0].at + timeout - time.time()
@@ -217,20 +245,9 @@ class Calls:
         if self._control.stopping and not is_restart:
             return await self._finish(each, failure(open_call.call, "not_run", "The call was not run."))
         self._control.check()
-        each.job = Job(
-            tool, open_call.call, args, partial(self._context, open_call), self._control, self._reporter
-        )
+        each.job = Job(tool, open_call, args, self._speaker, self._journal, self._control, self._reporter)
         self._running += 1
         return None
-
-    def _context(self, open_call: OpenCall) -> ToolContext[Any]:
-        return ToolContext(
-            deps=self._options.get("deps"),
-            call_id=open_call.call.id,
-            loop_id=self._reporter.loop_id,
-            idempotency_key=open_call.idempotency_key,
-            credits=self._options.get("credits"),
-        )
 
     async def _look_after(self, each: _Announced, job: Job) -> None:
         """Store a running tool's outcome, or see to its questions."""
@@ -241,14 +258,18 @@ class Calls:
                 if answer := each.open_call.answers.get(question.request.call_id):
                     question.answer.set_result(answer)
                 elif self._control.would_pause and not job.tool.idempotent:
-                    question.answer.set_exception(ToolError(_CANNOT_WAIT))
+                    question.answer.set_exception(ToolError(CANNOT_WAIT))
             if question.answer.done():
                 job.questions.remove(question)
             elif not question.is_shown:
                 job.set_clock(running=False)
                 await self._ask(each.open_call, question.position, question.request)
                 question.is_shown = True
-        job.set_clock(running=not job.questions)
+        if job.sub_agents:
+            job.sub_agents.wake_answered()
+        job.set_clock(
+            running=not (job.questions or self._journal.conversation.is_waiting(each.open_call.call.id))
+        )
         return None
 
     async def _ask_ahead(self) -> None:
@@ -257,7 +278,11 @@ class Calls:
         await self.close(for_good=False)
         for open_call in list(self._journal.conversation.open_calls.values()):
             each = _Announced(open_call)
-            if open_call.call.id in seen or isinstance(ready := self._check(each), Outcome):
+            if open_call.call.id in seen:
+                continue
+            if isinstance(ready := self._check(each), Outcome) and await self._reopen(each, ready):
+                ready = self._check(each)
+            if isinstance(ready, Outcome):
                 continue
             if kind := await self._needs(each, *ready):
                 self._announce(each)
@@ -268,7 +293,14 @@ class Calls:
         message, reporter = outcome.message, self._reporter
         if outcome.issue:
             reporter.report(outcome.issue)
-        await self._journal.write(CallFinished(message))
+        if each.job and (edited := each.open_call.edited_args) is not None:
+            message = replace(message, edited_args=edited)
+        tool = None if message.is_error else self._tools.by_name.get(message.name)
+        successor = tool.hands_over_to if tool else None
+        await self._journal.write(
+            CallFinished(message, tool is not None and tool.ends_loop),
+            *([HandOver(successor)] if successor else ()),
+        )
         result, files = copy_json(message.result), list(message.files) or ()
         self._end(
             each,
@@ -276,6 +308,8 @@ class Calls:
                 message.call_id, message.name, result, message.is_error, files=files, **reporter.scope
             ),
         )
+        if successor:
+            reporter.emit(HandedOver(successor, **reporter.scope))
 
     def _end(self, each: _Announced, event: ToolExecutionEnd) -> None:
         if each.job:
@@ -286,12 +320,12 @@ class Calls:
         self._announced.remove(each)
         self._reporter.emit(event)
 
-    async def _cancel(self, jobs: list[Job]) -> None:
+    async def _cancel(self, jobs: list[Job], *, for_good: bool) -> None:
         for _ in range(3):
             if not (jobs := [job for job in jobs if not job.task.done()]):
                 return
             for job in jobs:
-                job.cancel()
+                job.cancel(for_good=for_good)
             try:
                 await asyncio.wait([job.task for job in jobs], timeout=_CANCEL_GRACE)
             except asyncio.CancelledError:

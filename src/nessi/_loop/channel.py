@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from .._base.sync import call_on, resolve
 from .._events import Event
@@ -18,7 +19,7 @@ class Channel:
         self._events: list[Event] = []
         self._lock = threading.Lock()
         self._wake_reader: Callable[[], object] | None = None
-        self._caught_up: asyncio.Future[None] | None = None
+        self._caught_up: list[asyncio.Future[None]] = []
 
     def put(self, events: Iterable[Event], *, last: bool = False) -> bool:
         """Never blocks. True says that the buffer is full: wait for `caught_up`."""
@@ -47,8 +48,8 @@ class Channel:
         with self._lock:
             if self.is_read:
                 return None
-            self._caught_up = asyncio.get_running_loop().create_future()
-            return self._caught_up
+            self._caught_up.append(asyncio.get_running_loop().create_future())
+            return self._caught_up[-1]
 
     def take(self, wake: Callable[[], object]) -> list[Event] | None:
         """The next events; None after the last; or an empty list, and then `wake` is called later."""
@@ -57,7 +58,7 @@ class Channel:
             if events or self.closed:
                 return events or None
             self._wake_reader = wake
-            caught_up, self._caught_up = self._caught_up, None
-        if caught_up:
-            call_on(caught_up.get_loop(), lambda: resolve(caught_up))
+            caught_up, self._caught_up = self._caught_up, []
+        for future in caught_up:
+            call_on(future.get_loop(), partial(resolve, future))
         return events

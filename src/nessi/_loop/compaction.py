@@ -73,7 +73,7 @@ class Compaction:
             **vars(speaker.context()),
             overflowed=overflowed,
             new_from=speaker.view.new_from,
-            request=partial(self._request, record),
+            request=partial(self._request, speaker, record),
         )
         reporter.emit(CompactionStart(**reporter.scope))
         try:
@@ -88,10 +88,12 @@ class Compaction:
         await self._requests.pay()
         return stored is not None
 
-    async def _request(self, record: Compacted, provider: Provider, request: Request) -> Completion:
+    async def _request(
+        self, speaker: Speaker, record: Compacted, provider: Provider, request: Request
+    ) -> Completion:
         await self._requests.require_credits()
         try:
-            await self._requests.unseen(provider, request, exchange := Exchange())
+            await self._requests.unseen(speaker, provider, request, exchange := Exchange())
         finally:
             if exchange.usage:
                 record.usage = (record.usage or Usage()) + exchange.usage

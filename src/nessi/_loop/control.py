@@ -23,11 +23,25 @@ class Ended(Exception):
         self.reason = reason
 
 
+class Refused(Ended):
+    """Middleware has kept something from passing."""
+
+
 class Control:
-    def __init__(self, on_request: Literal["wait", "pause"] | None) -> None:
+    def __init__(
+        self,
+        on_request: Literal["wait", "pause"] | None,
+        outer: "Control | None" = None,
+        *,
+        follows_pause: bool = False,
+    ) -> None:
+        self._outer, self._follows_pause = outer, follows_pause
+        self._inner: set[Control] = set()
+        if outer:
+            outer._inner.add(self)
         self.on_request = on_request
         self.stopping: Literal["aborted", "cancelled"] | None = None
-        self.pausing = False
+        self._pausing = False
         self.answers: deque[tuple[Answer, bool]] = deque()
         """Each with whether its call was known when it came, so that none is kept for a later call."""
         self.known_calls: Container[str] | None = None
@@ -57,8 +71,8 @@ class Control:
             return not self._closed
 
     def pause(self) -> None:
-        self.pausing = True
-        self.notify()
+        self._pausing = True
+        self.notify_all()
 
     def stop(self, how: Literal["aborted", "cancelled"]) -> None:
         """Takes no lock, because a finaliser calls it."""
@@ -71,12 +85,26 @@ class Control:
         if news := self._news:
             call_on(news.get_loop(), lambda: resolve(news))
 
+    def notify_all(self) -> None:
+        """Sub-agents too."""
+        self.notify()
+        for each in self._inner.copy():
+            each.notify_all()
+
     # From the run
+
+    @property
+    def pausing(self) -> bool:
+        return self._pausing or (self._follows_pause and self._outer is not None and self._outer.pausing)
 
     @property
     def would_pause(self) -> bool:
         """Rather than wait for an answer."""
-        return self.pausing or self.on_request == "pause"
+        return self._outer.would_pause if self._outer else self._pausing or self.on_request == "pause"
+
+    def detach(self) -> None:
+        if self._outer:
+            self._outer._inner.discard(self)
 
     def attach(self) -> None:
         self._task = asyncio.current_task()
@@ -131,3 +159,10 @@ class Control:
             else:
                 self._interrupted = True
                 self._task.cancel()
+
+
+CANNOT_WAIT = (
+    "This tool, or its sub-agent, asked a question while the loop was to pause, and cannot be started again "
+    "later. Ask before it starts with needs_approval=, allow a restart with idempotent=True, "
+    'or run with on_request="wait".'
+)

@@ -5,18 +5,18 @@ import threading
 from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self
 
 from .._base.json import scrub
-from .._base.sync import background_loop, call_on, can_block, resolve, wait
-from .._errors import LoopError, ToolError
-from .._events import Answer, Event, LoopEnd, Steer
+from .._base.sync import background_loop, call_on, can_block, finished, resolve, wait
+from .._errors import ToolError
+from .._events import Answer, EarlierEvent, Event, LoopEnd, Output, Steer
 from .input import checked_answer
 from .job import inside_tool
 from .lifecycle import Lifecycle
 
 
-class Loop:
+class Loop(Generic[Output]):
     """One loop, to be iterated or awaited once. `push`, `steer`, `pause` and `abort` work from any thread."""
 
     def __init__(self, life: Lifecycle) -> None:
@@ -48,7 +48,7 @@ class Loop:
         """End now and for good, keeping what has arrived."""
         self._life.control.stop("aborted")
 
-    async def result(self) -> LoopEnd:
+    async def result(self) -> LoopEnd[Output]:
         """Run to the end. Raises `LoopError` unless the loop stops, pauses or is aborted."""
         self._use("pause")
         self._go()
@@ -59,23 +59,22 @@ class Loop:
         if end.pending and inside_tool.get() and self._life.options.get("store") is None:
             raise ToolError(
                 f"The agent that this tool runs needs an answer for its call to {end.pending[0].name}, and has "
-                "no store to wait in, so that call was not run. Iterate its loop, and pass each request on with "
-                "ctx.request_approval()."
+                "no store to wait in, so that call was not run. Use agent.as_tool() or ctx.run(agent, input)."
             )
         if end.reason in ("stop", "paused", "aborted"):
             return end
-        raise LoopError(self._explain(end), end) from self._life.cause
+        raise self._life.failure()
 
-    def __await__(self) -> Generator[Any, None, LoopEnd]:
+    def __await__(self) -> Generator[Any, None, LoopEnd[Output]]:
         return self.result().__await__()
 
-    def __aiter__(self) -> AsyncIterator[Event]:
+    def __aiter__(self) -> AsyncIterator[EarlierEvent | LoopEnd[Output]]:
         self._use("wait")
         self._life.channel.has_reader = True
         self._go()
         return _Reader(self)
 
-    def __iter__(self) -> Generator[Event, None, None]:
+    def __iter__(self) -> Generator[EarlierEvent | LoopEnd[Output], None, None]:
         with closing(self.batches()) as batches:
             for batch in batches:
                 yield from batch
@@ -135,26 +134,11 @@ class Loop:
         self._life.control.stop("cancelled")
         if (wanted := self._life.wanted) and not wanted.done():
             wanted.set_result(False)
-        cancellation = None
-        while self._task and not self._task.done():
-            try:
-                await asyncio.wait([self._task])
-            except asyncio.CancelledError as error:
-                cancellation = error
-        if cancellation:
-            raise cancellation
+        await finished([self._task] if self._task else [])
 
     def _raise_if_refused(self) -> None:
         if self._life.mistake:
             raise self._life.mistake
-
-    def _explain(self, end: LoopEnd) -> str:
-        if end.reason == "max_turns":
-            return f"The loop reached max_turns={self._life.agent.max_turns} without an answer."
-        if end.reason == "no_credits":
-            return "The loop has no credits left (no_credits)."
-        said, cause = end.error.message if end.error else "", str(self._life.cause or "")
-        return f"The loop ended with {end.reason}. {said}" + ("" if cause in said else f": {cause}")
 
 
 _USED = "A Loop runs once. Call agent.run() again for another."

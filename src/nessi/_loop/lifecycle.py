@@ -1,49 +1,56 @@
 """Around the turns: the claim, which loop this is, its start, and its one end.
 
-It runs in a task of its own, which is the only one that writes. The reader gets `loop_end` last of all, after
+It runs in a task of its own, which is the only one that writes for this loop. The reader gets `loop_end` last, after
 the claim is given up, so that whoever sees the end can start the next loop at once.
 """
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 
 from .._base.ids import new_id
 from .._base.sync import resolve
-from .._errors import SessionBusy, StoreConflict, StoreError, logger
+from .._errors import LoopError, SessionBusy, StoreConflict, StoreError, logger
 from .._events import LoopEnd, LoopStart
 from .._log.claims import Holder
 from .._log.conversation import Conversation, LoopState
 from .._log.journal import Journal
 from .._log.store import MemoryStore
 from .._observe import LoopStep, observed
-from .._tools.definition import Toolset
 from .._tools.results import abandoned
 from ..ai import File, Text, Usage, UserMessage
 from ..records import CallFinished, Compacted, LoopEnded, LoopStarted
 from .channel import Channel
 from .compaction import Compaction
 from .control import Control, Ended, Ending
-from .inbox import Inbox
+from .hooks import vetted_input
+from .inbox import Inbox, unmatched
+from .judge import Judge
 from .reporter import Reporter
 from .requests import Requests
-from .settings import RunOptions, Settings
-from .speaker import Speaker
+from .settings import LoopOptions, Settings
+from .speaker import Speaker, Team
+from .subagents import Outer
 from .summarize import WHEN_REFUSED
-from .turns import Goal, Turns
+from .turns import Turns
 
 
 class Lifecycle(ABC):
     input: UserMessage | None = None
 
-    def __init__(self, agent: Settings, options: RunOptions) -> None:
+    def __init__(self, agent: Settings, options: LoopOptions, outer: Outer | None = None) -> None:
+        store = options.get("store")
+        self._store = MemoryStore() if store is None else store
+        self._outer = outer
         self.agent = agent
         self.options = options
         self.loop_id = options.get("loop_id") or new_id()
-        self.control = Control(options.get("on_request"))
-        self.channel = Channel()
+        self.control = outer.control if outer else Control(options.get("on_request"))
+        self.channel = outer.channel if outer else Channel()
+        self.journal = outer.journal if outer else Journal.of(self._store)
+        self.journal.on_cancel = self.control.absorb_cancellation
         self.wanted: asyncio.Future[bool] | None = None
         """For a loop that was only entered so far: True once it is iterated or awaited, False if it is left."""
         self.end: LoopEnd | None = None
@@ -51,16 +58,13 @@ class Lifecycle(ABC):
         """The exception behind the end's `error`."""
         self.mistake: BaseException | None = None
         """What the caller gets in place of events."""
-        store = options.get("store")
-        self._store = MemoryStore() if store is None else store
-        self.journal = Journal(self._store, self.control.absorb_cancellation)
 
     @abstractmethod
     def check(self, conversation: Conversation) -> None:
         """Look at the conversation before anything is written, and raise for a caller's mistake."""
 
     @abstractmethod
-    async def play(self, reporter: Reporter) -> LoopEnd:
+    async def play(self, team: Team, reporter: Reporter, inbox: Inbox) -> LoopEnd:
         """Everything from `loop_start` up to the end."""
 
     async def main(self, claimed: asyncio.Future[None] | None) -> None:
@@ -89,6 +93,27 @@ class Lifecycle(ABC):
                     resolve(claimed)
                 self.channel.put([self.end] if self.end else [], last=True)
 
+    async def inside_outer(self) -> None:
+        """In place of `main`, for a sub-agent. Its caller has the claim, and has read the log."""
+        self.control.attach()
+        self.check(self.journal.conversation)
+        await self._run(None)
+        self.channel.put([self.end] if self.end else [])
+
+    def failure(self) -> LoopError:
+        end = self.end
+        assert end
+        if end.reason == "max_turns":
+            return LoopError(f"The loop reached max_turns={self.agent.max_turns} without an answer.", end)
+        if end.reason == "no_credits":
+            return LoopError("The loop has no credits left (no_credits).", end)
+        said, cause = end.error.message if end.error else "", str(self.cause or "")
+        error = LoopError(
+            f"The loop ended with {end.reason}. {said}" + ("" if cause in said else f": {cause}"), end
+        )
+        error.__cause__ = self.cause
+        return error
+
     async def _open(self, claim: AsyncExitStack) -> Exception | None:
         try:
             await claim.enter_async_context(self._store.claim())
@@ -101,23 +126,38 @@ class Lifecycle(ABC):
         return None
 
     async def _run(self, unreadable: Exception | None) -> None:
-        agent = self.agent
+        outer, conversation = self._outer, self.journal.conversation
+        team = Team(self.agent, conversation, self.loop_id, self.options, outer.hooks if outer else None)
+        agent = team.speaker.agent
         reporter = Reporter(self.channel, self.control, self.journal, agent.agent_id, self.loop_id)
-        step = LoopStep(agent.agent_id, self.loop_id, self._store.id, agent.provider, self.input)
+        if outer:
+            reporter.via, reporter.outer_scope = outer.via, outer.scope
+        inbox = Inbox(self.control, self.journal, reporter, team)
+        refusal = unreadable or await self.vet_input(team.speaker)
+        step = LoopStep(
+            agent.agent_id, self.loop_id, self._store.id, agent.provider, None if refusal else self.input
+        )
         with observed(step):
-            self.end = step.end = (
-                self._fail_early(reporter, unreadable) if unreadable else await self.play(reporter)
+            playing = (
+                self._end_early(reporter, inbox, refusal) if refusal else self.play(team, reporter, inbox)
             )
+            self.end = step.end = await playing
         self.cause = reporter.cause
 
-    def _fail_early(self, reporter: Reporter, error: Exception) -> LoopEnd:
+    async def vet_input(self, speaker: Speaker) -> Exception | None:
+        """Returns what keeps the input from being stored."""
+        return None
+
+    async def _end_early(self, reporter: Reporter, inbox: Inbox, error: Exception) -> LoopEnd:
+        """Nothing of this loop is in the log."""
         reporter.emit(LoopStart(**reporter.scope))
-        reporter.fail(error, "store")
-        return self._end_of(reporter, LoopState(self.loop_id), "error")
+        source = "middleware" if self.journal.usable else "store"
+        reason = (error if isinstance(error, Ended) else reporter.fail(error, source)).reason
+        self.control.close()
+        return self._end_of(reporter, LoopState(self.loop_id), reason, await inbox.undelivered())
 
     def _requests(self, reporter: Reporter) -> Requests:
-        call_ids = self.journal.conversation.call_ids.copy()
-        requests = Requests(reporter, self.control, call_ids, self.options.get("credits"))
+        requests = Requests(reporter, self.control, self.journal.taken_ids, self.options.get("credits"))
         requests.note_rates(self.agent.provider)
         return requests
 
@@ -135,35 +175,37 @@ class Lifecycle(ABC):
             return reporter.fail(error).reason
 
     def _end_of(
-        self, reporter: Reporter, loop: LoopState, reason: Ending, earlier: Sequence[str] = ()
+        self,
+        reporter: Reporter,
+        loop: LoopState,
+        reason: Ending,
+        undelivered: list[str],
+        output: object = None,
     ) -> LoopEnd:
-        self.control.close()
-        undelivered = [*earlier, *Inbox(self.control, self.journal, reporter).undelivered()]
-        return self.journal.conversation.end_of(
-            loop,
-            "aborted" if reason == "cancelled" else reason,
-            undelivered,
-            reporter.scope,
-            self.journal.unsaved_issues,
-        )
+        told, issues = "aborted" if reason == "cancelled" else reason, self.journal.unsaved_issues
+        output = output if reason == "stop" else None
+        return self.journal.conversation.end_of(loop, told, undelivered, reporter.scope, issues, output)
 
 
 class Answering(Lifecycle):
     """A loop of the conversation: a new one, one that is resumed, or the replay of one that has ended."""
 
-    def __init__(self, agent: Settings, options: RunOptions, input: UserMessage | None, goal: Goal) -> None:
-        super().__init__(agent, options)
+    def __init__(
+        self, agent: Settings, options: LoopOptions, input: UserMessage | None, outer: Outer | None = None
+    ) -> None:
+        super().__init__(agent, options, outer)
         self.input = input
-        self._goal = goal
 
     def check(self, conversation: Conversation) -> None:
         if self.input is None and not self.options.get("loop_id") and conversation.latest:
             self.loop_id = conversation.latest.id
         if known := conversation.loops.get(self.loop_id):
-            if self.input and _parts(self.input) != _parts(known.input):
-                raise ValueError(
-                    f"The loop {self.loop_id!r} was started with other input. Use a new loop_id."
-                )
+            if not (
+                self._outer
+                or self.agent.hooks.input
+                or any(each.hooks.input for each in self.agent.members.values())
+            ):
+                self._refuse_other_input(known, self.input)
             if known is conversation.latest:
                 self._refuse_anothers_calls(conversation)
         elif self.input is None:
@@ -174,19 +216,46 @@ class Answering(Lifecycle):
             names = ", ".join(open_call.call.name for open_call in conversation.open_calls.values())
             raise ValueError(f'Calls are pending ({names}). Answer them first, or pass if_pending="close".')
 
+    def _refuse_other_input(self, known: LoopState, input: UserMessage | None) -> None:
+        if input and _parts(input) != _parts(known.input):
+            raise ValueError(f"The loop {self.loop_id!r} was started with other input. Use a new loop_id.")
+
     def _refuse_anothers_calls(self, conversation: Conversation) -> None:
         """An answer is for the call that was shown, which another agent would close or run as something else."""
-        agent = self.agent
         for open_call in conversation.open_calls.values():
-            for asked in open_call.asked.values():
-                name, asker = open_call.call.name, asked.request.agent_id or agent.agent_id
-                if asker != agent.agent_id or (agent.fixed_tools and name not in agent.fixed_tools.by_name):
-                    raise ValueError(
-                        f"The agent {asker!r} has an open call to its tool {name}, which this agent "
-                        f"({agent.agent_id!r}) cannot go on with. Resume with that agent, or send new input."
-                    )
+            asked = next((each.request.agent_id for each in open_call.asked.values()), None)
+            caller, name = conversation.caller_id or asked or self.agent.agent_id, open_call.call.name
+            agent = self.agent.members.get(caller, self.agent)
+            has_waited = open_call.asked or conversation.is_waiting(open_call.call.id)
+            if caller != agent.agent_id or (
+                has_waited and agent.fixed_tools and name not in agent.fixed_tools.by_name
+            ):
+                raise ValueError(
+                    f"The agent {caller!r} has an open call to its tool {name}, which this agent "
+                    f"({self.agent.agent_id!r}) cannot go on with. Resume with that agent, or send new input."
+                )
 
-    async def play(self, reporter: Reporter) -> LoopEnd:
+    async def vet_input(self, speaker: Speaker) -> Exception | None:
+        given, known = self.input, self.journal.conversation.loops.get(self.loop_id)
+        if known and (self._outer or (given and _parts(given) == _parts(known.input))):
+            self.input = known.input
+        elif given and speaker.hooks.input:
+            try:
+                with self.control.interruptible():
+                    self.input = again = await vetted_input(speaker.hooks, speaker.context(), given)
+                    if known and _parts(again) != _parts(known.input):
+                        again = await vetted_input(speaker.hooks, speaker.context(), given)
+            except Exception as error:
+                return error
+            if (
+                known and again == self.input
+            ):  # hooks that answer differently each time leave nothing to compare
+                self._refuse_other_input(known, again)
+        elif known:
+            self._refuse_other_input(known, given)
+        return None
+
+    async def play(self, team: Team, reporter: Reporter, inbox: Inbox) -> LoopEnd:
         journal, control, conversation = self.journal, self.control, self.journal.conversation
         if self.loop_id not in conversation.loops:
             try:
@@ -195,51 +264,59 @@ class Answering(Lifecycle):
             except StoreConflict:
                 raise SessionBusy from None
             except StoreError as error:
-                return self._fail_early(reporter, error)
+                return await self._end_early(reporter, inbox, error)
         loop = conversation.loops[self.loop_id]
         control.known_calls = conversation.call_ids
         reporter.emit(LoopStart(**reporter.scope))
-        inbox = Inbox(control, journal, reporter)
+        judge = Judge(loop, journal, reporter)
         if loop.final or loop is not conversation.latest:
-            return self._replay(reporter, inbox, loop)
-        speaker = Speaker(self.agent, conversation, self.loop_id, self.options)
+            return await self._replay(team, reporter, inbox, judge, loop)
         requests = self._requests(reporter)
         compaction = Compaction(journal, control, reporter, requests)
-        turns = Turns(
-            speaker, loop, self._goal, self.options, journal, control, reporter, inbox, requests, compaction
-        )
+        turns = Turns(team, loop, judge, journal, control, reporter, inbox, requests, compaction)
         reason = await self._guarded(reporter, turns.take())
         control.close()
         if control.steering:
             await self._guarded(
                 reporter, reporter.catch_up()
             )  # to see whether the reader stays for `undelivered`
+        reason = await self._guarded(reporter, requests.pay(), reason)
+        if journal.usable and (control.answers or control.steering):
+            reason = await self._guarded(reporter, self._store_last_words(inbox), reason)
         if control.stopping == "aborted" and reason in ("paused", "cancelled"):
             reason = "aborted"
-        reason = await self._guarded(reporter, requests.pay(), reason)
+        undelivered = await inbox.undelivered() if control.steering else []
         if journal.usable:
-            reason = await self._guarded(
-                reporter, self._store_end(inbox, turns.speaker.tools, reason), reason
+            closed = _closing_records(conversation) if reason == "aborted" else []
+            end = LoopEnded(
+                reason, undelivered or (), judge.data if reason == "stop" else None, judge.complaint
             )
-        return self._end_of(reporter, loop, reason)
+            reason = await self._guarded(reporter, journal.write(*closed, end), reason)
+        return self._end_of(reporter, loop, reason, undelivered, judge.value)
 
-    def _replay(self, reporter: Reporter, inbox: Inbox, loop: LoopState) -> LoopEnd:
+    async def _store_last_words(self, inbox: Inbox) -> None:
+        await inbox.store_answers()
+        if self.control.stopping == "cancelled":  # nobody will read `undelivered`
+            await inbox.store_steering()
+
+    async def _replay(
+        self, team: Team, reporter: Reporter, inbox: Inbox, judge: Judge, loop: LoopState
+    ) -> LoopEnd:
         """A loop that has ended for good, or was superseded, writes nothing."""
         self.control.close()
         for answer, _ in self.control.answers:
-            inbox.drop(answer)
+            reporter.report(unmatched(answer))
+        undelivered, final = await inbox.undelivered(), loop.final
         if loop not in self.journal.conversation.lineage:  # it was rewound
-            return self._end_of(reporter, LoopState(loop.id), "aborted")
-        if loop.final:
-            return self._end_of(reporter, loop, loop.final.reason, loop.final.undelivered)
-        return self._end_of(reporter, loop, "aborted")
-
-    async def _store_end(self, inbox: Inbox, tools: Toolset, reason: Ending) -> None:
-        await inbox.store_answers(tools)
-        if self.control.stopping == "cancelled":  # nobody will read `undelivered`
-            await inbox.store_steering()
-        closed = _closing_records(self.journal.conversation) if reason == "aborted" else []
-        await self.journal.write(*closed, LoopEnded(reason, inbox.undelivered() or ()))
+            return self._end_of(reporter, LoopState(loop.id), "aborted", undelivered)
+        if final is None:
+            return self._end_of(reporter, loop, "aborted", undelivered)
+        reason, output = final.reason, None
+        try:
+            output = judge.replay(team.speaker, final.output) if reason == "stop" else None
+        except Ended:
+            reason = "error"
+        return self._end_of(reporter, loop, reason, [*final.undelivered, *undelivered], output)
 
 
 class Compacting(Lifecycle):
@@ -249,23 +326,23 @@ class Compacting(Lifecycle):
         if self.loop_id in conversation.loops:
             raise ValueError(f"The loop {self.loop_id!r} exists already. Use a new loop_id.")
 
-    async def play(self, reporter: Reporter) -> LoopEnd:
+    async def play(self, team: Team, reporter: Reporter, inbox: Inbox) -> LoopEnd:
         journal, started = self.journal, time.perf_counter()
         reporter.emit(LoopStart(**reporter.scope))
         requests = self._requests(reporter)
         compaction = Compaction(journal, self.control, reporter, requests)
-        reason = await self._guarded(reporter, self._compact(compaction))
+        reason = await self._guarded(reporter, self._compact(compaction, team.speaker))
         reason = await self._guarded(reporter, requests.pay(), reason)
         loop = LoopState(self.loop_id, wall_ms=(time.perf_counter() - started) * 1000)
         record = journal.conversation.last_record
         if isinstance(record, Compacted) and record.writer == journal.writer:
             loop.usage, loop.issues = record.usage or Usage(), list(record.issues)
         failed = reason == "stop" and (loop.issues or journal.unsaved_issues)
-        return self._end_of(reporter, loop, "error" if failed else reason)
+        self.control.close()
+        return self._end_of(reporter, loop, "error" if failed else reason, await inbox.undelivered())
 
-    async def _compact(self, compaction: Compaction) -> None:
-        speaker = Speaker(self.agent, self.journal.conversation, self.loop_id, self.options)
-        await compaction.run(speaker, self.agent.compactor or WHEN_REFUSED)
+    async def _compact(self, compaction: Compaction, speaker: Speaker) -> None:
+        await compaction.run(speaker, speaker.agent.compactor or WHEN_REFUSED)
 
 
 def _closing_records(conversation: Conversation) -> list[CallFinished]:

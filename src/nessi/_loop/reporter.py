@@ -1,18 +1,20 @@
 """How a loop speaks to its application: events to the reader, issues to both reader and log, and callbacks."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 from .._base.callbacks import MaybeAwaitable, settled
-from .._errors import StoreError, logger, safe_text
-from .._events import Event
+from .._base.json import scrub
+from .._errors import Blocked, StoreError, logger, safe_text
+from .._events import Event, RequestKind, ToolActionRequest
 from .._log.journal import Journal
 from ..ai import Issue, IssueEvent, NessiError
 from ..ai._for_loops import Scope
 from .channel import Channel
-from .control import Control, Ended
+from .control import Control, Ended, Refused
+from .hooks import within_grace
 
 T = TypeVar("T")
 
@@ -25,6 +27,9 @@ class Reporter:
         self.loop_id = loop_id
         self.scope = Scope(agent_id=agent_id, loop_id=loop_id)
         """The fields that each event gets."""
+        self.via: Sequence[str] = ()
+        self.outer_scope: Scope | None = None
+        """For a sub-agent: the calls that it runs in, and the scope of the outermost turn."""
         self.cause: BaseException | None = None
         """The exception behind a `runtime_error`."""
         self._control = control
@@ -36,6 +41,23 @@ class Reporter:
 
     def leave_turn(self, agent_id: str) -> None:
         self.scope = Scope(agent_id=agent_id, loop_id=self.loop_id)
+
+    @property
+    def outermost(self) -> Scope:
+        return self.outer_scope or self.scope
+
+    def request(
+        self,
+        kind: RequestKind,
+        call_id: str,
+        name: str,
+        args: dict[str, Any],
+        message: str | None,
+        approver: str | None,
+    ) -> ToolActionRequest:
+        """It belongs to the outermost loop, where it is answered, and names the agent that asks."""
+        scope = self.outermost | Scope(agent_id=self.scope.get("agent_id"))
+        return ToolActionRequest(kind, call_id, name, args, message, approver, self.via, **scope)
 
     def emit(self, event: Event) -> None:
         self.channel.put((event,))
@@ -55,6 +77,10 @@ class Reporter:
 
     def fail(self, error: BaseException, source: str = "loop") -> Ended:
         """Report an exception that ends the loop."""
+        if isinstance(error, Blocked):
+            self.cause = self.cause or error
+            self.report(Issue("runtime_error", scrub(str(error)) or "Blocked.", reason="blocked"))
+            return Refused("error")
         source = "store" if isinstance(error, StoreError) else source
         cause = error.__cause__ or error if isinstance(error, NessiError) else error
         if not isinstance(cause, NessiError):
@@ -62,7 +88,7 @@ class Reporter:
         self.cause = self.cause or cause
         text = str(error) if isinstance(error, StoreError) else f"The {source} failed: {safe_text(error)}"
         self.report(Issue("runtime_error", text, retryable=source == "store", reason=source))
-        return Ended("error")
+        return Refused("error") if source == "middleware" else Ended("error")
 
     @contextmanager
     def calling(self, source: str) -> Iterator[None]:
@@ -84,3 +110,10 @@ class Reporter:
         """The result of one of the application's callbacks, which a stop interrupts."""
         with self.calling(source), self._control.interruptible():
             return await settled(callback(*args))
+
+    async def consult_hooks(self, hooks: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
+        """Like `consult`, but what a loop keeps while it stops must pass the middleware too."""
+        if not self._control.stopping:
+            return await self.consult("middleware", hooks, *args)
+        with self.calling("middleware"):
+            return await within_grace(hooks, *args)

@@ -7,14 +7,19 @@ from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from .._base.callbacks import settled
 from .._base.ids import new_id
 from .._context import Credits
 from .._errors import logger
 from .._observe import RequestStep, observed
+from .._output.partial import PartialOutput
 from ..ai import (
     AssistantMessage,
+    BlockDelta,
+    BlockEnd,
+    BlockStart,
     Completion,
     Issue,
     Outlet,
@@ -24,11 +29,14 @@ from ..ai import (
     StreamEvent,
     Usage,
 )
-from ..ai._for_loops import Memo, Purse, Send
+from ..ai._for_loops import Memo, Purse, Search, Send
 from .control import Control, Ended
+from .hooks import block_events, passed_through, vetted_reply
 from .reporter import Reporter
+from .speaker import Speaker
 
 _purses: weakref.WeakValueDictionary[int, Purse] = weakref.WeakValueDictionary()
+_BLOCK_EVENTS = (BlockStart, BlockDelta, BlockEnd)
 
 
 class Exchange(Struct):
@@ -39,6 +47,8 @@ class Exchange(Struct):
     failure: Issue | None = None
     completion: Completion | None = None
     """None if it failed or was stopped."""
+    ended: Ended | None = None
+    """To be raised once the rest is stored."""
     issues: Sequence[Issue] = ()
     """Those that were sent as events."""
     seconds: float = 0
@@ -57,55 +67,112 @@ class Requests:
         self._memo: Memo = {}
         self._unpaid: list[float] = []
         self._seconds_waited = 0.0
+        self._vetted_already: tuple[Request, Request]
 
     def note_rates(self, provider: Provider) -> None:
         """They tell what the credits are, before this provider has made a request."""
         if self._purse:
             self._purse.note(provider.rates)
 
-    async def for_turn(self, provider: Provider, request: Request, send: Send) -> Exchange:
-        scope = self._reporter.scope
-        outlet = Outlet(
-            self._deliver, scope=scope, call_ids=self._call_ids, memo=self._memo, purse=self._purse
+    def search(self, speaker: Speaker) -> Search:
+        """Recovery works on the stored messages, and each of its tries passes the middleware."""
+        provider = speaker.agent.provider
+
+        async def send(request: Request, outlet: Outlet) -> Completion:
+            first, vetted = self._vetted_already
+            return await provider.send(
+                vetted if request is first else await self._vetted(speaker, request), outlet
+            )
+
+        return Search(
+            send if speaker.hooks.request else provider.send, may_shorten=bool(speaker.agent.compactor)
         )
-        exchange = await self._make(provider, request, send, outlet, Exchange())
-        self._reporter.channel.put(outlet.take())
+
+    async def for_turn(self, speaker: Speaker, request: Request, search: Search) -> Exchange:
+        """Where middleware looks at replies, the blocks are held back until it has."""
+        scope, goal, exchange = self._reporter.scope, speaker.goal, Exchange()
+        is_held, is_read = bool(speaker.hooks.reply), self._reporter.channel.has_reader
+        output = PartialOutput(goal.type, scope, with_tools=speaker.has_tools) if goal and is_read else None
+
+        def show(events: list[StreamEvent]) -> Awaitable[None] | None:
+            channel = self._reporter.channel
+            caught_up = channel.put(output.among(events) if output else events) and channel.caught_up()
+            return self._wait_for_reader(caught_up) if caught_up else None
+
+        def hold(events: list[StreamEvent]) -> Awaitable[None] | None:
+            return show([event for event in events if not isinstance(event, _BLOCK_EVENTS)])
+
+        outlet = Outlet(
+            hold if is_held else show,
+            scope=scope,
+            call_ids=self._call_ids,
+            memo=self._memo,
+            purse=self._purse,
+        )
+        self._vetted_already = request, await self._vetted(speaker, request)
+        with observed(step := RequestStep(speaker.agent.provider, self._vetted_already[1])):
+            await self._make(step, search.send, request, outlet, exchange)
+            events = outlet.take()
+            if is_held:
+                await self._vet_reply(speaker, exchange)
+                kept = block_events(exchange.message, scope) if exchange.message and is_read else ()
+                events = [*kept, *(event for event in events if not isinstance(event, _BLOCK_EVENTS))]
+            step.message = exchange.message
+        self._reporter.channel.put(output.among(events) if output else events)
         return exchange
 
-    async def unseen(self, provider: Provider, request: Request, exchange: Exchange) -> None:
+    async def unseen(
+        self, speaker: Speaker, provider: Provider, request: Request, exchange: Exchange
+    ) -> None:
         """Fills in `exchange`, so that a caller who is cancelled still learns the usage."""
-        await self._make(provider, request, provider.send, Outlet(purse=self._purse), exchange)
+        request = await self._vetted(speaker, request)
+        with observed(step := RequestStep(provider, request)):
+            await self._make(step, provider.send, request, Outlet(purse=self._purse), exchange)
+            step.message = exchange.message
+
+    async def _vetted(self, speaker: Speaker, request: Request) -> Request:
+        if not speaker.hooks.request:
+            return request
+        own = request.replace(messages=list(request.messages))
+        return await self._reporter.consult(
+            "middleware", passed_through, speaker.hooks.request, speaker.context(), own
+        )
+
+    async def _vet_reply(self, speaker: Speaker, exchange: Exchange) -> None:
+        message, exchange.message = exchange.message, None
+        if exchange.completion and exchange.completion.refusal:  # which may repeat the reply's text
+            exchange.completion = replace(exchange.completion, refusal=None)
+        if message:
+            try:
+                exchange.message = await self._reporter.consult_hooks(
+                    vetted_reply, speaker.hooks, speaker.context(), message, self._call_ids
+                )
+            except Ended as ended:
+                exchange.ended, exchange.completion = ended, None
 
     async def _make(
-        self, provider: Provider, request: Request, send: Send, outlet: Outlet, exchange: Exchange
-    ) -> Exchange:
+        self, step: RequestStep, send: Send, request: Request, outlet: Outlet, exchange: Exchange
+    ) -> None:
         started, self._seconds_waited = time.perf_counter(), 0
-        with observed(step := RequestStep(provider, request)):
-            try:
-                with self._control.interruptible(), outlet:
-                    exchange.completion = await send(request, outlet)
-            except ProviderError as error:
-                exchange.failure = error.issue
-            except Ended:
-                pass
-            except Exception as error:
-                logger.exception("The provider %r failed.", provider)
-                self._reporter.cause = error
-                text = f"The provider failed: {type(error).__name__}"
-                exchange.failure = Issue("provider_error", text, reason="exception")
-            finally:
-                exchange.seconds = time.perf_counter() - started - self._seconds_waited
-                step.message = exchange.message = outlet.close(exchange.completion, exchange.failure)
-                step.usage = exchange.usage = outlet.usage
-                step.failure, step.origin, exchange.issues = exchange.failure, outlet.origin, outlet.issues
-                if outlet.usage and self._credits is not None:
-                    self._unpaid.append(outlet.usage.credits_used or 0)
-        return exchange
-
-    def _deliver(self, events: list[StreamEvent]) -> Awaitable[None] | None:
-        channel = self._reporter.channel
-        caught_up = channel.put(events) and channel.caught_up()
-        return self._wait_for_reader(caught_up) if caught_up else None
+        try:
+            with self._control.interruptible(), outlet:
+                exchange.completion = await send(request, outlet)
+        except ProviderError as error:
+            exchange.failure = error.issue
+        except Ended as ended:
+            exchange.ended = ended
+        except Exception as error:
+            logger.exception("The provider %r failed.", step.provider)
+            self._reporter.cause = error
+            text = f"The provider failed: {type(error).__name__}"
+            exchange.failure = Issue("provider_error", text, reason="exception")
+        finally:
+            exchange.seconds = time.perf_counter() - started - self._seconds_waited
+            exchange.message = outlet.close(exchange.completion, exchange.failure)
+            step.usage = exchange.usage = outlet.usage
+            step.failure, step.origin, exchange.issues = exchange.failure, outlet.origin, outlet.issues
+            if outlet.usage and self._credits is not None:
+                self._unpaid.append(outlet.usage.credits_used or 0)
 
     async def _wait_for_reader(self, caught_up: asyncio.Future[None]) -> None:
         since = time.perf_counter()

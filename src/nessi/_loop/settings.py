@@ -1,15 +1,21 @@
 """An agent's options."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, cast
 
 from .._base.callbacks import MaybeAwaitable
+from .._base.checks import refuse_unknown
+from .._base.json import scrub
 from .._context import Credits, Deps, LoopContext
 from .._events import Steer
 from .._log.store import Store
-from .._tools.definition import Resolver, ToolLike, Toolset, can_resolve, is_collection
+from .._middleware import Middleware
+from .._output.goal import SUBMIT, Check
+from .._output.types import output_type
+from .._tools.definition import AnyTool, Resolver, ToolLike, Toolset, can_resolve, hand_over, is_collection
 from ..ai import Completion, Provider, Request
+from .hooks import NO_HOOKS, Hooks
 
 
 class Summary(NamedTuple):
@@ -30,10 +36,16 @@ class CompactionContext(LoopContext[Deps]):
 
 Compactor: TypeAlias = Callable[[CompactionContext[Any]], MaybeAwaitable[tuple[str, int] | None]]
 Steering: TypeAlias = Callable[[LoopContext[Any]], MaybeAwaitable[str | Steer | Sequence[str | Steer] | None]]
+Prompt: TypeAlias = Callable[[LoopContext[Any]], MaybeAwaitable[str | None]]
 
 
 class AgentOptions(TypedDict, total=False):
-    system_prompt: str | None
+    system_prompt: str | Prompt | None
+    description: str
+    team: Iterable["Settings"]
+    middleware: Iterable[Middleware[Any]]
+    tool_choice: str | None
+    output_retries: int
     tools: Iterable[ToolLike] | Resolver
     agent_id: str
     max_turns: int | None
@@ -50,17 +62,35 @@ class AgentOptions(TypedDict, total=False):
 class RunOptions(TypedDict, total=False):
     store: Store | None
     loop_id: str | None
-    deps: object
+    tool_choice: str | None
+    output_retries: int
     steering: Steering | None
     credits: Credits | None
     on_request: Literal["wait", "pause"] | None
     if_pending: Literal["close", "raise"]
 
 
+class LoopOptions(RunOptions, total=False):
+    """With those whose types depend on the agent's."""
+
+    deps: object
+    output: object
+    check: Check | None
+    output_name: str
+    """Only `structured()` sets it."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
     provider: Provider
-    system_prompt: str | None = None
+    system_prompt: str | Prompt | None = None
+    description: str = ""
+    team: Iterable["Settings"] = ()
+    middleware: Iterable[Middleware[Any]] = ()
+    tool_choice: str | None = None
+    output: object = None
+    check: Check | None = None
+    output_retries: int = 1
     tools: Iterable[ToolLike] | Resolver = ()
     agent_id: str = "main"
     max_turns: int | None = 50
@@ -74,14 +104,21 @@ class Settings:
     max_parallel_tools: int | None = None
     fixed_tools: Toolset | None = field(default=None, init=False, repr=False)
     """None where the tools can change from turn to turn."""
+    hooks: Hooks = field(init=False, repr=False)
+    members: Mapping[str, "Settings"] = field(init=False, repr=False)
+    """Its team by id, with the members' own teams and without itself."""
+    hand_overs: Mapping[str, AnyTool] = field(init=False, repr=False)
+    """The tool that hands over to each of them, and to itself."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.provider, Provider):
             raise TypeError(
                 f'Expected a provider or a string such as "ollama:llama3.1", not {self.provider!r}.'
             )
-        if not isinstance(self.agent_id, str) or not isinstance(self.system_prompt, str | None):
-            raise TypeError("agent_id and system_prompt are strings.")
+        if not isinstance(self.agent_id, str) or not isinstance(self.description, str):
+            raise TypeError("agent_id and description are strings.")
+        if not (isinstance(self.system_prompt, str | None) or callable(self.system_prompt)):
+            raise TypeError("system_prompt is a string, or a function (ctx) -> str.")
         for name in ("max_turns", "max_output_tokens", "max_tool_result_chars", "max_parallel_tools"):
             if not isinstance(value := getattr(self, name), int | None):
                 raise TypeError(f"{name} must be a whole number or None, not {value!r}.")
@@ -113,5 +150,76 @@ class Settings:
         if self.extra_body:
             vars(self).update(extra_body=dict(self.extra_body))
 
+        _check_output(self.output, self.check, self.output_retries)
+        middleware = tuple(self.middleware) if isinstance(self.middleware, Iterable) else (None,)
+        if not all(isinstance(each, Middleware) for each in middleware):
+            raise TypeError(
+                "middleware= takes a list of nessi.Middleware objects, as in middleware=[Redact()]."
+            )
+        vars(self).update(middleware=middleware, hooks=Hooks(middleware) if middleware else NO_HOOKS)
+        self._gather_team()
+        _check_tool_choice(self, self.tool_choice)
+
+    def _gather_team(self) -> None:
+        team = tuple(self.team) if isinstance(self.team, Iterable) else (None,)
+        everyone = {self.agent_id: self}
+        for member in team:
+            if not isinstance(member, Settings):
+                raise TypeError("team= takes a list of agents.")
+            for each in (member, *member.members.values()):
+                if everyone.setdefault(each.agent_id, each) is not each:
+                    raise ValueError(
+                        f"Two agents of this team have the id {each.agent_id!r}. Set agent_id= on each."
+                    )
+        hand_overs = {id: hand_over(id, each.description) for id, each in everyone.items()} if team else {}
+        del everyone[self.agent_id]
+        vars(self).update(team=team, members=everyone, hand_overs=hand_overs)
+
     def options_with(self, **changes: object) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "fixed_tools"} | changes
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.init} | changes
+
+
+def _check_output(output: object, check: object, retries: object) -> None:
+    if not (isinstance(retries, int) and retries >= 0):
+        raise ValueError(f"output_retries must be a whole number from 0 up, not {retries!r}.")
+    if check is not None and (output is None or not callable(check)):
+        raise TypeError("check= takes a function (ctx, output) -> complaint or None, and needs an output=.")
+    if output is not None:
+        output_type(output)
+
+
+def _check_tool_choice(agent: Settings, choice: object) -> None:
+    if not isinstance(choice, str | None):
+        raise TypeError('tool_choice is "auto", "required", "none" or the name of a tool.')
+    if choice not in (None, "auto", "required", "none") and agent.fixed_tools and not agent.team:
+        names = [*(spec.name for spec in agent.fixed_tools.specs), SUBMIT]
+        if choice not in names and not str(choice).startswith("transfer_to_"):
+            raise ValueError(
+                f"tool_choice names {choice!r}, but the tools are: {', '.join(names[:-1]) or 'none'}."
+            )
+
+
+def checked_options(agent: Settings, given: Mapping[str, Any]) -> LoopOptions:
+    refuse_unknown("A loop", given, LoopOptions.__optional_keys__ - {"output_name"})
+    options = cast(LoopOptions, given)
+    store, loop_id = options.get("store"), options.get("loop_id")
+    if not isinstance(store, Store | None):
+        raise TypeError(
+            f"store= takes one conversation, such as db.session(id), not a {type(store).__name__}."
+        )
+    if (credits := options.get("credits")) is not None and not hasattr(credits, "remaining"):
+        raise TypeError("credits= takes an object with remaining() and deduct(), such as nessi.Budget(1000).")
+    if (steering := options.get("steering")) is not None and not callable(steering):
+        raise TypeError("steering= takes a function (ctx) -> messages. For one message, use loop.steer().")
+    if loop_id is not None and not (isinstance(loop_id, str) and loop_id and scrub(loop_id) == loop_id):
+        raise ValueError(f"loop_id must be text that is not empty, not {loop_id!r}.")
+    if options.get("on_request") not in (None, "wait", "pause"):
+        raise ValueError('on_request must be "wait" or "pause".')
+    if options.get("if_pending", "close") not in ("close", "raise"):
+        raise ValueError('if_pending must be "close" or "raise".')
+    if not given.keys().isdisjoint(("output", "check", "output_retries")):
+        _check_output(
+            options.get("output", agent.output), options.get("check"), options.get("output_retries", 0)
+        )
+    _check_tool_choice(agent, options.get("tool_choice"))
+    return options

@@ -1,4 +1,4 @@
-"""An agent as it takes part in one loop. When the agent changes between turns, the loop takes a new speaker."""
+"""The agents of one loop. The one whose turn it is speaks, with its own prompt, tools and view of the history."""
 
 from typing import Any
 
@@ -6,30 +6,64 @@ from .._base.callbacks import settled
 from .._context import LoopContext
 from .._log.conversation import Conversation
 from .._log.view import View
+from .._output.goal import Goal
 from .._tools.definition import Toolset
-from ..ai import NessiError, Options, Request, ResponseFormat
+from ..ai import NessiError, Options, Request
+from .hooks import Hooks
 from .reporter import Reporter
-from .settings import RunOptions, Settings
+from .settings import LoopOptions, Prompt, Settings
 
 _NO_TOOLS = Toolset(())
 
 
-class Speaker:
+class Team:
+    """The agent that the loop began with, and those that it can hand over to."""
+
     def __init__(
-        self, agent: Settings, conversation: Conversation, loop_id: str, options: RunOptions
+        self,
+        leader: Settings,
+        conversation: Conversation,
+        loop_id: str,
+        options: LoopOptions,
+        outer: Hooks | None,
     ) -> None:
+        self.leader = leader
+        self.conversation = conversation
+        self.loop_id = loop_id
+        self.options = options
+        self.hooks = outer + leader.hooks if outer else leader.hooks
+        self.signs_replies = bool(outer or leader.team) or leader.agent_id != "main"
+        self._speakers: dict[str, Speaker] = {}
+
+    @property
+    def speaker(self) -> "Speaker":
+        """Open calls stay with the agent that made them, also after it has handed over."""
+        conversation = self.conversation
+        agent_id = conversation.caller_id if conversation.open_calls else conversation.agent_id
+        agent = self.leader.members.get(agent_id or "", self.leader)
+        if agent.agent_id not in self._speakers:
+            self._speakers[agent.agent_id] = Speaker(agent, self)
+        return self._speakers[agent.agent_id]
+
+
+class Speaker:
+    def __init__(self, agent: Settings, team: Team) -> None:
+        leader, options, provider = team.leader, team.options, agent.provider
         self.agent = agent
+        self.options = options
+        self.hooks = team.hooks if agent is leader else team.hooks + agent.hooks
+        self.signature = agent.agent_id if team.signs_replies else None
+        self.goal = goal_of(agent if leader.output is None else leader, options)
         self.view = View(
-            conversation,
-            loop_id,
-            f"{agent.provider.name}:{agent.provider.model}",
-            agent.max_tool_result_chars,
+            team.conversation, team.loop_id, f"{provider.name}:{provider.model}", agent.max_tool_result_chars
         )
-        self.tools = agent.fixed_tools or _NO_TOOLS
+        self._conversation = team.conversation
+        self._loop_id = team.loop_id
+        self._hand_overs = [tool for id, tool in leader.hand_overs.items() if id != agent.agent_id]
+        self._prompt = agent.system_prompt if isinstance(agent.system_prompt, str) else None
+        self.has_tools = agent.fixed_tools is None or bool(agent.fixed_tools.specs or self._hand_overs)
+        self.tools = self._completed(agent.fixed_tools) if agent.fixed_tools else _NO_TOOLS
         """This turn's: the same set gives the model its schemas and runs its calls."""
-        self._conversation = conversation
-        self._loop_id = loop_id
-        self._options = options
 
     def context(self) -> LoopContext[Any]:
         loop = self._conversation.loops.get(self._loop_id)
@@ -37,36 +71,66 @@ class Speaker:
             agent_id=self.agent.agent_id,
             loop_id=self._loop_id,
             turn_index=len(loop.turns) if loop else 0,
-            deps=self._options.get("deps"),
-            credits=self._options.get("credits"),
+            deps=self.options.get("deps"),
+            credits=self.options.get("credits"),
             provider=self.agent.provider,
             messages=self.view.messages(),
-            count_tokens=lambda: self.view.tokens(Options(self.agent.system_prompt, self.tools.specs)),
+            count_tokens=lambda: self.view.tokens(Options(self._prompt, self.tools.specs)),
         )
 
     async def resolve_tools(self, reporter: Reporter) -> None:
         if self.agent.fixed_tools is None:
-            self.tools = await reporter.consult("resolver", self._resolved)
+            self.tools = await reporter.consult("resolver", self._resolved_tools)
 
-    async def _resolved(self) -> Toolset:
-        tools = self.agent.tools
-        members = await settled(tools(self.context())) if callable(tools) else tools
-        try:
-            return Toolset(members)
-        except (TypeError, ValueError) as error:  # nessi's own words, which are safe to show
-            raise NessiError(str(error)) from error
-
-    def request(self, response_format: ResponseFormat | None) -> Request:
-        agent, messages = self.agent, self.view.messages()
+    async def next_request(self, reporter: Reporter, *, is_first: bool) -> Request:
+        agent, goal = self.agent, self.goal
+        await self.resolve_tools(reporter)
+        if callable(agent.system_prompt):
+            self._prompt = await reporter.consult("system_prompt", self._written_prompt, agent.system_prompt)
+        prompt, format, messages = self._prompt, None, self.view.messages()
+        if goal:
+            prompt = "\n\n".join(filter(None, (prompt, goal.instruction(with_tools=self.has_tools))))
+            format = (
+                goal.format if not self.has_tools and agent.provider.supports_format(goal.format) else None
+            )
         return Request(
             messages=messages,
             new_messages=len(messages) - self.view.new_from,
             conversation=self._conversation.key,
-            system_prompt=agent.system_prompt,
+            system_prompt=prompt,
             tools=self.tools.specs,
-            response_format=response_format,
+            tool_choice=self.options.get("tool_choice", agent.tool_choice) if is_first else None,
+            response_format=format,
             temperature=agent.temperature,
             max_output_tokens=agent.max_output_tokens,
             reasoning_effort=agent.reasoning_effort,
             extra_body=agent.extra_body,
         )
+
+    async def _written_prompt(self, write: Prompt) -> str | None:
+        prompt = await settled(write(self.context()))
+        if not isinstance(prompt, str | None):
+            raise NessiError(f"it must return a string, not {type(prompt).__name__}.")
+        return prompt
+
+    async def _resolved_tools(self) -> Toolset:
+        tools = self.agent.tools
+        members = await settled(tools(self.context())) if callable(tools) else tools
+        try:
+            return self._completed(Toolset(members))
+        except (TypeError, ValueError) as error:  # nessi's own words, which are safe to show
+            raise NessiError(str(error)) from error
+
+    def _completed(self, own: Toolset) -> Toolset:
+        submit = [self.goal.submit_beside(own)] if self.goal and self.has_tools else []
+        return own.plus([*self._hand_overs, *submit])
+
+
+def goal_of(agent: Settings, options: LoopOptions) -> Goal | None:
+    """An agent's check is for its own output, so it does not apply to another that a loop asks for."""
+    output = options.get("output", agent.output)
+    if output is None:
+        return None
+    check = options.get("check", agent.check if output == agent.output else None)
+    retries = options.get("output_retries", agent.output_retries)
+    return Goal(output, check, retries, options.get("output_name"), is_unattended="output_name" in options)

@@ -3,7 +3,7 @@
 Each step asks the log what comes next, so resuming after a pause or a crash is this same code.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -12,38 +12,29 @@ from msgspec.structs import replace
 from .._base.copies import detached
 from .._base.ids import new_id
 from .._events import TurnEnd, TurnStart
-from .._log.conversation import Conversation, LoopState, has_failed
+from .._log.conversation import LoopState, has_failed
 from .._log.journal import Journal
 from .._tools.results import failure
-from ..ai import AssistantMessage, Completion, Issue, ResponseFormat, ToolCall
+from ..ai import AssistantMessage, Completion, Issue, Request, ToolCall
 from ..ai._for_loops import UNFINISHED, Search, declined, notice_of
 from ..records import CallFinished, Record, Replied
 from .calls import Calls
 from .compaction import Compaction
 from .control import Control, Ending
 from .inbox import Inbox, ask_steering
+from .judge import Judge
 from .reporter import Reporter
 from .requests import Exchange, Requests
-from .settings import RunOptions
-from .speaker import Speaker
+from .speaker import Speaker, Team
 
 _MALFORMED_TRIES = 3
 
 
-@dataclass(frozen=True)
-class Goal:
-    """What the loop works towards. `structured()` sets another than the usual answer."""
-
-    is_reached: Callable[[Conversation], bool] = lambda conversation: conversation.answered
-    response_format: ResponseFormat | None = None
-
-
 @dataclass(eq=False)
 class Turns:
-    speaker: Speaker
+    team: Team
     loop: LoopState
-    goal: Goal
-    options: RunOptions
+    judge: Judge
     journal: Journal
     control: Control
     reporter: Reporter
@@ -54,14 +45,15 @@ class Turns:
     async def take(self) -> Ending:
         conversation, control, loop = self.journal.conversation, self.control, self.loop
         if conversation.open_calls:  # left by a pause or a crash
-            await self.speaker.resolve_tools(self.reporter)
-            with self._turn(len(loop.turns) - 1, resumed=True):
-                await self._run_calls()
+            speaker = self.team.speaker
+            await speaker.resolve_tools(self.reporter)
+            with self._turn(speaker, len(loop.turns) - 1, resumed=True):
+                await self._run_calls(speaker)
         search, compacted = None, False
         while not conversation.open_calls:
-            speaker = self.speaker
-            await self._read_inbox()
-            if self.goal.is_reached(conversation):
+            speaker = self.team.speaker
+            await self._read_inbox(speaker)
+            if await self.judge.has_answer(speaker):
                 if control.close(unless_steering=True):
                     return "stop"
                 continue
@@ -71,11 +63,11 @@ class Turns:
             if not compacted and await self.compaction.run_if_due(speaker):
                 compacted = True
                 continue  # that took time and credits, so look at everything again
-            await speaker.resolve_tools(self.reporter)
-            search = search or Search(speaker.agent.provider.send, may_shorten=bool(speaker.agent.compactor))
-            with self._turn(len(loop.turns)):
-                problem = await self._ask_model(search)
-                await self._run_calls()
+            request = await speaker.next_request(self.reporter, is_first=not loop.has_reply)
+            search = search or self.requests.search(speaker)
+            with self._turn(speaker, len(loop.turns)):
+                problem = await self._ask_model(speaker, request, search)
+                await self._run_calls(speaker)
             if not problem:
                 search, compacted = None, False
             elif search.needs_room and await self.compaction.make_room(speaker, search.rounds):
@@ -85,13 +77,11 @@ class Turns:
         await self.reporter.catch_up()
         return "paused"
 
-    async def _read_inbox(self) -> None:
+    async def _read_inbox(self, speaker: Speaker) -> None:
         await self.reporter.catch_up()
-        await self.inbox.store_answers(self.speaker.tools)
-        if callback := self.options.get("steering"):
-            for message in await self.reporter.consult(
-                "steering", ask_steering, callback, self.speaker.context()
-            ):
+        await self.inbox.store_answers()
+        if callback := speaker.options.get("steering"):
+            for message in await self.reporter.consult("steering", ask_steering, callback, speaker.context()):
                 self.control.steer(message)
         await self.inbox.store_steering()
 
@@ -102,13 +92,13 @@ class Turns:
             text = f"The model wrote no usable tool call in {_MALFORMED_TRIES} tries."
             self.reporter.report(Issue("provider_error", text, reason="malformed_tool_calls"))
             return "error"
-        limit = self.speaker.agent.max_turns
+        limit = self.team.leader.max_turns
         return "max_turns" if limit and self.loop.turn_count >= limit else None
 
     @contextmanager
-    def _turn(self, index: int, *, resumed: bool = False) -> Iterator[None]:
+    def _turn(self, speaker: Speaker, index: int, *, resumed: bool = False) -> Iterator[None]:
         reporter, turns = self.reporter, self.loop.turns
-        reporter.enter_turn(self.speaker.agent.agent_id, index)
+        reporter.enter_turn(speaker.agent.agent_id, index)
         reporter.emit(TurnStart(resumed, **reporter.scope))
         try:
             with reporter.calling("loop"):
@@ -116,14 +106,15 @@ class Turns:
         finally:
             message = turns[index].message if index < len(turns) and reporter.channel.has_reader else None
             reporter.emit(TurnEnd(message and detached(message), **reporter.scope))
-            reporter.leave_turn(self.speaker.agent.agent_id)
+            reporter.leave_turn(self.team.speaker.agent.agent_id)
 
-    async def _ask_model(self, search: Search) -> Issue | None:
+    async def _ask_model(self, speaker: Speaker, request: Request, search: Search) -> Issue | None:
         """Stream a reply and store it, however far it came. Returns what keeps it from counting, if anything."""
-        speaker, request = self.speaker, self.speaker.request(self.goal.response_format)
-        exchange = await self.requests.for_turn(speaker.agent.provider, request, search.send)
+        exchange = await self.requests.for_turn(speaker, request, search)
         self.journal.unsaved_issues += exchange.issues
         message, closed_calls = _with_unusable_calls_closed(exchange)
+        if message and speaker.signature:
+            message = replace(message, agent_id=speaker.signature)
         record = Replied(message, exchange.usage, round(exchange.seconds * 1000, 3))
         if omissions := search.lasting_omissions(
             passed=message is not None and message.stop_reason != "error"
@@ -135,11 +126,13 @@ class Turns:
         await self.journal.write(record, *closed_calls)
         await self.requests.pay()
         self.control.check()
+        if exchange.ended:
+            raise exchange.ended
         return exchange.failure or non_answer
 
-    async def _run_calls(self) -> None:
+    async def _run_calls(self, speaker: Speaker) -> None:
         if self.journal.conversation.open_calls:
-            calls = Calls(self.speaker, self.options, self.journal, self.control, self.reporter, self.inbox)
+            calls = Calls(speaker, self.journal, self.control, self.reporter, self.inbox)
             try:
                 with self.reporter.calling(
                     "loop"

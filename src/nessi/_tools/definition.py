@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from types import MethodType
 from typing import (
@@ -25,7 +25,7 @@ from weakref import WeakKeyDictionary
 from .._base.callbacks import MaybeAwaitable, layers, resolve_hints, unresolved_signature
 from .._base.checks import refuse_unknown
 from .._context import LoopContext, ToolContext
-from ..ai import ToolSpec
+from ..ai import ToolSpec, VendorTool
 
 if TYPE_CHECKING:
     from .schema_check import SchemaCheck
@@ -48,10 +48,14 @@ class ClientToolOptions(TypedDict, total=False):
     historical: Callable[[dict[str, Any], Any, str], object] | None
     """`(input, output, call_id) -> value`: what later loops send in place of the result. None keeps it."""
     parallel: bool
+    ends_loop: bool
+    """When it succeeds, the loop stops after that turn's calls, with its result as the output."""
 
 
 class ToolOptions(ClientToolOptions, total=False):
     needs_approval: bool | Callable[[ToolContext[Any], dict[str, Any]], MaybeAwaitable[bool]]
+    approver: str | None
+    """A label on its requests, for who should answer them."""
     idempotent: bool
     """Running a call again does no harm, so it is run again after a crash."""
 
@@ -82,6 +86,9 @@ class Tool(Generic[P, R]):
         self.historical = options.get("historical")
         self.parallel = options.get("parallel", False)
         self.idempotent = options.get("idempotent", False)
+        self.ends_loop = options.get("ends_loop", False)
+        self.approver = options.get("approver")
+        self.hands_over_to: str | None = None
         self.is_client: bool = inner is not None and inner.is_client
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._description = options.get("description")
@@ -169,7 +176,7 @@ class Tool(Generic[P, R]):
 
 
 AnyTool: TypeAlias = Tool[..., object]
-ToolLike: TypeAlias = Callable[..., object] | Iterable[Callable[..., object]]
+ToolLike: TypeAlias = Callable[..., object] | VendorTool | Iterable[Callable[..., object]]
 """A tool, a bare function, or a collection of them whose members may change from turn to turn."""
 Resolver: TypeAlias = Callable[[LoopContext[Any]], MaybeAwaitable[Iterable[ToolLike]]]
 
@@ -216,13 +223,40 @@ class Toolset:
 
     def __init__(self, tools: Iterable[ToolLike]) -> None:
         self.by_name: dict[str, AnyTool] = {}
+        self._vendors: list[VendorTool] = []
         for entry in tools:
             for member in entry if is_collection(entry) else (entry,):  # type: ignore[union-attr]
+                if isinstance(member, VendorTool):
+                    self._vendors.append(member)
+                    continue
                 made = member if isinstance(member, Tool) else Tool(member)  # type: ignore[arg-type]
                 if made.name in self.by_name:
                     raise ValueError(f"Two tools are named {made.name!r}. Give one another name with name=.")
                 self.by_name[made.name] = made
-        self.specs = [made.spec for made in self.by_name.values()]
+        self.specs: list[ToolSpec | VendorTool] = [
+            *(made.spec for made in self.by_name.values()),
+            *self._vendors,
+        ]
+
+    def plus(self, more: Sequence[AnyTool]) -> "Toolset":
+        return Toolset([*self.by_name.values(), *self._vendors, *more]) if more else self
+
+
+def hand_over(agent_id: str, description: str) -> AnyTool:
+    async def transfer(args: object, ctx: object) -> str:
+        return f"The agent {agent_id} has the conversation now."
+
+    name = f"transfer_to_{agent_id}"
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"In a team, an agent_id has up to 52 letters, digits, _ and -; {agent_id!r} does not fit."
+        )
+    told = f"Hands the conversation over to the agent {agent_id}. {description}".rstrip()
+    made = Tool.from_schema(
+        {"type": "object", "properties": {}}, transfer, name=name, description=told, idempotent=True
+    )
+    made.hands_over_to, made.schema_check = agent_id, None
+    return made
 
 
 def can_resolve(function: Callable[..., object]) -> bool:

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from .._base.callbacks import settled
 from .._base.json import copy_json, encode
 from .._context import ToolContext
-from .._errors import ToolError, logger
+from .._errors import LoopError, ToolError, logger
 from .._events import ToolResult
 from ..ai import File, HistoricalResult, Issue, ToolCall, ToolResultMessage
 from .definition import AnyTool
@@ -161,6 +161,13 @@ def crashed(call: ToolCall, error: BaseException) -> Outcome:
     if isinstance(error, ToolError):
         outcome = failure(call, "tool_error", str(error))
         return Outcome(replace(outcome.message, files=error.files), outcome.issue)
+    if isinstance(error, LoopError):  # of a sub-agent; the exception's own text may quote a cause
+        end = error.result
+        return failure(
+            call,
+            "tool_error",
+            f"The agent ended with {end.reason}. {end.error.message if end.error else ''}".rstrip(),
+        )
     logger.error("The tool %s failed.", call.name, exc_info=error)
     return failure(call, "exception", f"The tool failed with {type(error).__name__}.")
 

@@ -48,7 +48,7 @@ class SchemaCheck:
         with suppress(Exception):
             self._validator = _tolerant(_draft_of(schema))(rules, registry=Registry())
 
-    def problems(self, args: dict[str, Any]) -> str:
+    def problems(self, args: object) -> str:
         """Each field and the rule that it breaks, without the values, which may be secret. Empty if none does."""
         if self._validator is None:
             return ""

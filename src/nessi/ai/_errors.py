@@ -5,6 +5,7 @@ NessiError
 ├── LoopError                 an awaited loop ended badly
 ├── StructuredOutputError     no valid output was had
 ├── ToolError                 raised by a tool, for the model to read
+├── Blocked                   raised by middleware
 └── StoreError                a store failed
     ├── SessionBusy           another loop holds the conversation
     ├── StoreTimeout          its database stayed away

@@ -7,6 +7,7 @@ from ._history.recovery import Search, declined
 from ._messages import UNFINISHED
 from ._outlet import Memo, Send
 from ._prices import Purse
+from ._reply.arguments import as_meant
 
 __all__ = [
     "REJECTED_CALL",
@@ -17,6 +18,7 @@ __all__ = [
     "Scope",
     "Search",
     "Send",
+    "as_meant",
     "declined",
     "is_refusal",
     "notice_of",

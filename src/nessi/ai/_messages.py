@@ -289,6 +289,8 @@ class ToolResultMessage(Data, frozen=True, tag_field="role", tag="tool_result"):
     is_error: bool = field(default_factory=bool)
     historical_result: HistoricalResult | None = None
     files: Sequence[File] = ()
+    edited_args: dict[str, Any] | None = None
+    """What the tool was really given, if its approver changed the arguments."""
 
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage

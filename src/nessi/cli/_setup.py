@@ -108,7 +108,8 @@ def lacks_tool(agent: nessi.Agent, name: str) -> bool:
     """False also where a resolver chooses the tools, since only a loop can ask it."""
     if callable(agent.tools):
         return False
-    tools = [each for entry in agent.tools for each in ([entry] if callable(entry) else entry)]
+    own = [entry for entry in agent.tools if not isinstance(entry, nessi.ai.VendorTool)]
+    tools = [each for entry in own for each in ([entry] if callable(entry) else entry)]
     return all((each if isinstance(each, nessi.Tool) else nessi.Tool(each)).name != name for each in tools)
 
 

@@ -10,22 +10,22 @@ _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{}\[\]]', re.S)
 _OPENING = re.compile(r"[{\[]")
 
 
-def extract_json(text: str) -> object:
-    """The whole text, else its one fenced block, else the one value in its prose. Raises `ValueError`."""
+def extract_json(text: str) -> tuple[object, str]:
+    """The value and its text: the whole, else the one fenced block, else the one in the prose. Raises `ValueError`."""
     answer = text.rpartition("</think>")[2]
     fenced = (re.sub(r"(?i)^json", "", block) for block in answer.split("```")[1:-1:2])
     for candidates in ([text], [answer], fenced, _spans(answer)):
         if values := list(_parse_all(candidates)):
-            if values.count(values[0]) < len(values):
+            if any(value != values[0][0] for value, _ in values):
                 raise ValueError("it holds more than one JSON value")
             return values[0]
     raise ValueError("it holds no valid JSON")
 
 
-def _parse_all(candidates: Iterable[str]) -> Iterator[object]:
+def _parse_all(candidates: Iterable[str]) -> Iterator[tuple[object, str]]:
     for candidate in candidates:
         with suppress(ValueError):
-            yield decode(candidate.strip())
+            yield decode(candidate.strip()), candidate
 
 
 def _spans(text: str) -> Iterator[str]:

@@ -1,0 +1,174 @@
+"""Running middleware. Whatever goes wrong in a hook, the thing that it was given does not pass."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from .._base.callbacks import settled
+from .._base.copies import detached
+from .._base.ids import new_id
+from .._base.json import copy_json, decode, encode, to_json
+from .._context import LoopContext
+from .._errors import Blocked, ToolError, logger
+from .._middleware import Middleware
+from .._tools.invoke import crashed
+from .._tools.results import Outcome, failure
+from .._tools.values import normalise
+from ..ai import (
+    AssistantMessage,
+    Block,
+    BlockDelta,
+    BlockEnd,
+    BlockStart,
+    File,
+    NessiError,
+    Request,
+    StreamEvent,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+    result_text,
+)
+from ..ai._for_loops import Scope
+from .input import checked_input
+
+T = TypeVar("T", UserMessage, Request, AssistantMessage)
+R = TypeVar("R")
+_GRACE_SECONDS = 5
+Hook: TypeAlias = Callable[..., Any]
+
+
+class Hooks:
+    """The methods that some middleware has overridden, so that the others cost nothing."""
+
+    def __init__(self, middleware: Iterable[Middleware[Any]]) -> None:
+        self.middleware = list({id(each): each for each in middleware}.values())
+        self.input, self.request, self.call = map(self._overridden, ("input", "request", "call"))
+        self.reply = self._overridden("reply")[::-1]  # it travels outwards
+
+    def __add__(self, inner: "Hooks") -> "Hooks":
+        return Hooks([*self.middleware, *inner.middleware]) if inner.middleware else self
+
+    def _overridden(self, name: str) -> list[Hook]:
+        hooks = (getattr(each, name) for each in self.middleware)
+        return [hook for hook in hooks if getattr(hook, "__func__", None) is not getattr(Middleware, name)]
+
+
+NO_HOOKS = Hooks(())
+
+
+async def within_grace(hooks: Callable[..., Coroutine[Any, Any, R]], *args: object) -> R:
+    """For a loop that is ending, and so can no longer be stopped."""
+    try:
+        async with asyncio.timeout(_GRACE_SECONDS):
+            return await hooks(*args)
+    except asyncio.CancelledError as error:
+        raise RuntimeError("A hook was cancelled.") from error
+
+
+async def passed_through(hooks: Sequence[Hook], ctx: LoopContext[Any], value: T) -> T:
+    kind = type(value)
+    for hook in hooks:
+        value = await settled(hook(ctx, value))
+        if type(value) is not kind:
+            name = getattr(hook, "__qualname__", "a hook")
+            raise NessiError(f"{name} must return a {kind.__name__}, not {type(value).__name__}.")
+    return value
+
+
+async def vetted_input(hooks: Hooks, ctx: LoopContext[Any], message: UserMessage) -> UserMessage:
+    return checked_input(await passed_through(hooks.input, ctx, detached(message)))
+
+
+async def vetted_reply(
+    hooks: Hooks, ctx: LoopContext[Any], message: AssistantMessage, call_ids: set[str]
+) -> AssistantMessage:
+    """The hooks decide on the content. How the reply ended and what it cost stay as they were."""
+    content = (await passed_through(hooks.reply, ctx, detached(message))).content
+    if content == message.content:
+        return message
+    own_ids, blocks = {call.id for call in message.tool_calls}, []
+    for block in decode(encode(content), _BLOCKS):  # which also shows that they can be stored
+        if block not in message.content and type(block) is not ToolCall:
+            block = replace(
+                block, signature=None, extra=None, origin=None
+            )  # these may repeat what was removed
+        if type(block) is ToolCall:
+            if block.id not in own_ids:
+                block = replace(block, id=f"call_{new_id()}")
+                call_ids.add(block.id)
+            own_ids.discard(block.id)
+        blocks.append(block)
+    message = replace(message, content=blocks)
+    if message.stop_reason in ("stop", "tool_use"):
+        message = replace(message, stop_reason="tool_use" if message.tool_calls else "stop")
+    return message
+
+
+_BLOCKS = msgspec.json.Decoder(list[Block])
+
+
+def block_events(message: AssistantMessage, scope: Scope) -> Iterator[StreamEvent]:
+    """For a reply that was held back."""
+    for index, block in enumerate(message.content):
+        block_id = f"{scope.get('turn_id')}:{index}"
+        if type(block) is ToolCall:
+            yield BlockStart(block_id, index, block.type, block.id, block.name, **scope)
+            text = to_json(block.args)
+        else:
+            yield BlockStart(block_id, index, block.type, None, getattr(block, "name", None), **scope)
+            text = getattr(block, block.type, "")  # only text and thinking have deltas
+        if text:
+            yield BlockDelta(block_id, block.type, text, **scope)
+        yield BlockEnd(block_id, index, detached(block), **scope)
+
+
+async def around_call(
+    hooks: Hooks, ctx: LoopContext[Any], call: ToolCall, run: Callable[[], Awaitable[Outcome]]
+) -> Outcome:
+    own: Outcome | None = None
+    shown, reached, is_over = detached(call), -1, False
+
+    async def layer(index: int) -> object:
+        nonlocal own, reached
+        if index <= reached or is_over:
+            raise RuntimeError("next() runs the tool, so it works only once, and only until `call` returns.")
+        reached = index
+        if index < len(hooks.call):
+            return await settled(hooks.call[index](ctx, shown, partial(layer, index + 1)))
+        own = await run()
+        return copy_json(own.message.result)
+
+    try:
+        result, files = normalise(await layer(0))
+    except ToolError as error:
+        return crashed(call, error)
+    except Exception as error:
+        fate = "The tool was not run." if reached < len(hooks.call) else "The tool ran, or may have."
+        if isinstance(error, Blocked):
+            return failure(call, "denied", f"{error} {fate}" if reached == len(hooks.call) else str(error))
+        logger.error("The middleware around %s failed.", call.name, exc_info=error)
+        return failure(call, "exception", f"The middleware failed with {type(error).__name__}. {fate}")
+    finally:
+        is_over = True
+    if own and not files and encode(result) == encode(own.message.result):
+        return own
+    return _changed(call, own, result, files)
+
+
+def _changed(call: ToolCall, own: Outcome | None, result: object, files: Sequence[File]) -> Outcome:
+    """Keeps nothing that was made from the tool's own result, but for the files that the new one still names."""
+    if own is None:
+        return Outcome(ToolResultMessage(call.id, call.name, result, False, files=files))
+    named = {int(number) for number in re.findall(rb'"attachment":(\d+)', encode(result))}
+    files = files or [file for number, file in enumerate(own.message.files, 1) if number in named] or ()
+    message = ToolResultMessage(call.id, call.name, result, own.message.is_error, files=files)
+    if not (own.issue and message.is_error):
+        return Outcome(message)
+    text = result.get("error", result) if isinstance(result, dict) else result
+    return Outcome(message, replace(own.issue, message=result_text(text)))

@@ -1,0 +1,116 @@
+"""Whether a loop has its answer. With an output, each candidate is validated and checked once.
+
+The verdict is in the log: a correction follows a rejected candidate, and the loop's end an accepted one. So a
+resume never judges again what was judged, and never asks the model again for a candidate that was not.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from .._base.callbacks import settled
+from .._base.json import copy_json, encode, scrub
+from .._context import LoopContext
+from .._log.conversation import LoopState
+from .._log.journal import Journal
+from .._output.goal import Check, Goal, Rejected, submissions
+from .._tools.definition import Toolset
+from ..ai import Issue, NessiError, ToolResultMessage, UserMessage
+from ..records import Steered
+from .control import Ended
+from .reporter import Reporter
+from .speaker import Speaker
+
+
+class Judge:
+    def __init__(self, loop: LoopState, journal: Journal, reporter: Reporter) -> None:
+        self.value: object = None
+        self.data: object = None
+        """The accepted answer, as the application gets it and as it is stored."""
+        self.complaint: str | None = None
+        """Against the last candidate, if the loop gave up on it."""
+        self._loop = loop
+        self._journal = journal
+        self._reporter = reporter
+        self._accepted_at = -1
+
+    async def has_answer(self, speaker: Speaker) -> bool:
+        conversation, loop, goal = self._journal.conversation, self._loop, speaker.goal
+        if loop.result:
+            self.data, self.value = loop.result.result, typed_result(speaker.tools, loop.result)
+            return True
+        if goal is None:
+            return conversation.answered
+        is_latest = loop.turns and not isinstance(conversation.messages[-1], UserMessage)
+        if not (
+            is_latest and loop.turns[-1].message and (conversation.answered or submissions(loop.turns[-1]))
+        ):
+            return False
+        if loop.complaint:  # the loop had given up on this one
+            await self._journal.write(Steered(loop.complaint, correction="afresh"))
+            return False
+        try:
+            if self._accepted_at != len(conversation.messages):
+                await self._accept(goal, speaker)
+        except Rejected as rejection:
+            await self._correct(goal, rejection)
+            return False
+        return True
+
+    def replay(self, speaker: Speaker, stored: object) -> object:
+        """The output of a loop that has stopped. It is validated again, but not checked."""
+        loop, goal = self._loop, speaker.goal
+        if loop.result:
+            return typed_result(speaker.tools, loop.result)
+        if goal is None:
+            return copy_json(stored)
+        with self._reporter.calling("output"):
+            try:
+                has_none = stored is None and bool(loop.turns and loop.turns[-1].message)
+                return goal.type.validate(
+                    goal.candidate(loop.turns[-1], with_tools=False) if has_none else stored
+                )
+            except (ValueError, Rejected) as error:
+                text = f"This loop has ended with an answer that does not fit this output: {error}"
+        self._reporter.report(Issue("provider_error", text, reason="invalid_output"))
+        raise Ended("error")
+
+    async def _accept(self, goal: Goal, speaker: Speaker) -> None:
+        data = goal.candidate(self._loop.turns[-1], with_tools=speaker.has_tools)
+        with self._reporter.calling("output"):  # a type's validators are the application's code
+            try:
+                value, problem = goal.type.validate(data), None
+            except ValueError as error:
+                value, problem = None, str(error)
+        if problem is None and goal.check:
+            problem = await self._reporter.consult(
+                "check", _complaint_of, goal.check, speaker.context(), value
+            )
+        if problem is not None:
+            raise goal.invalid(problem, with_tools=speaker.has_tools)
+        self.data, self.value, self._accepted_at = data, value, len(self._journal.conversation.messages)
+
+    async def _correct(self, goal: Goal, rejection: Rejected) -> None:
+        complaint, kind = scrub(str(rejection)), rejection.kind
+        if kind == "cut_off" or self._loop.corrections.count(kind) >= goal.retries:
+            reason = "max_tokens" if kind == "cut_off" else "invalid_output"
+            self._reporter.report(Issue("provider_error", complaint, reason=reason))
+            self.complaint = complaint
+            raise Ended("error")
+        self._reporter.report(Issue("provider_error", complaint, retryable=True, reason="corrected"))
+        await self._journal.write(Steered(complaint, correction=kind))
+
+
+async def _complaint_of(check: Check, ctx: LoopContext[Any], value: object) -> str | None:
+    complaint = await settled(check(ctx, value))
+    if not isinstance(complaint, str | None):  # True or False could mean either
+        raise NessiError(f"it must return None or a complaint as text, not {type(complaint).__name__}.")
+    return complaint or None
+
+
+def typed_result(tools: Toolset, message: ToolResultMessage) -> object:
+    """A stored result as its tool's return type, so that a live loop and a replay give the same."""
+    tool = tools.by_name.get(message.name)
+    if tool and tool.signature and tool.signature.output:
+        with suppress(ValueError):
+            return tool.signature.output.validate_json(encode(message.result))
+    return copy_json(message.result)

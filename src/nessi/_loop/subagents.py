@@ -1,0 +1,179 @@
+"""Loops inside a running tool. Each is an ordinary loop whose records go into its caller's log.
+
+So it is as durable as its caller: when the tool starts again, a run that had ended is replayed and one that had
+not goes on. A run that pauses is parked, which lets its caller pause too, and goes on when an answer is stored.
+"""
+
+import asyncio
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from .._base.json import encode
+from .._base.sync import finished, resolve
+from .._errors import ToolError
+from .._events import Event, LoopEnd, SubAgentEvent, ToolActionRequest
+from .._log.conversation import Conversation
+from .._log.journal import Journal
+from ..ai import ToolCall, UserMessage
+from ..ai._for_loops import Scope
+from .channel import Channel
+from .control import CANNOT_WAIT, Control
+from .hooks import Hooks
+from .reporter import Reporter
+from .settings import LoopOptions, Settings
+from .speaker import Speaker
+
+if TYPE_CHECKING:
+    from .lifecycle import Answering
+
+MAX_DEPTH = 8
+
+
+class Outer(NamedTuple):
+    """What a loop takes over from the one that it runs in."""
+
+    journal: Journal
+    control: Control
+    channel: Channel
+    hooks: Hooks
+    scope: Scope
+    """Of the outermost turn, whose reader answers the requests."""
+    via: Sequence[str]
+    """The calls that it runs in, outermost first."""
+
+
+class Relay(Channel):
+    """Passes an inner loop's events to the outer one's reader: requests as they are, and the others wrapped."""
+
+    def __init__(self, call: ToolCall, reporter: Reporter, control: Control) -> None:
+        self.closed = False
+        self.has_reader = reporter.channel.has_reader
+        self._call = call
+        self._reporter = reporter
+        self._control = control
+
+    def put(self, events: Iterable[Event], *, last: bool = False) -> bool:
+        passed: list[Event] = []
+        for event in () if self.closed else events:
+            if type(event) is ToolActionRequest:
+                self._control.notify()  # the tool's clock stops
+                passed.append(event)
+            elif self.has_reader:
+                passed.append(SubAgentEvent(self._call.id, self._call.name, event, **self._reporter.scope))
+        return self._reporter.channel.put(passed)
+
+    @property
+    def backlog(self) -> int:
+        return self._reporter.channel.backlog
+
+    @property
+    def is_read(self) -> bool:
+        return self._reporter.channel.is_read
+
+    def caught_up(self) -> asyncio.Future[None] | None:
+        return self._reporter.channel.caught_up()
+
+
+class SubAgents:
+    """Those of one call."""
+
+    def __init__(
+        self,
+        call: ToolCall,
+        can_restart: bool,
+        speaker: Speaker,
+        journal: Journal,
+        control: Control,
+        reporter: Reporter,
+    ) -> None:
+        self.is_being_left = False
+        """The call stays open, so a run that is stopped now must be able to go on."""
+        self.relay = Relay(call, reporter, control)
+        self._call = call
+        self._can_restart = can_restart
+        self._speaker = speaker
+        self._journal = journal
+        self._control = control
+        self._reporter = reporter
+        self._positions = itertools.count(1)
+        self._runs: set[asyncio.Task[LoopEnd]] = set()
+        self._parked: dict[asyncio.Future[None], Callable[[], bool]] = {}
+
+    @property
+    def are_parked(self) -> bool | None:
+        """None if there is no run."""
+        return len(self._parked) == len(self._runs) if self._runs else None
+
+    def wake_answered(self) -> None:
+        for future, is_answered in list(self._parked.items()):
+            if is_answered() and not self._control.pausing:
+                del self._parked[future]
+                resolve(future)
+
+    async def run(self, agent: Settings, input: UserMessage, options: LoopOptions) -> LoopEnd:
+        if len(self._reporter.via) >= MAX_DEPTH:
+            raise ToolError(f"Sub-agents can be nested only {MAX_DEPTH} deep. Do this task yourself.")
+        task = asyncio.create_task(self._until_ended(agent, input, options, next(self._positions)))
+        self._runs.add(task)
+        task.add_done_callback(self._runs.discard)
+        return await task
+
+    async def close(self) -> None:
+        """No run outlives its tool."""
+        for task in self._runs:
+            task.cancel()
+        await finished(self._runs.copy())
+
+    async def _until_ended(
+        self, agent: Settings, input: UserMessage, options: LoopOptions, position: int
+    ) -> LoopEnd:
+        from .lifecycle import Answering
+
+        # The id depends on the task, so that a restarted tool is never given the answer to another one.
+        wording = hashlib.sha256(encode((agent.agent_id, input))).hexdigest()[:12]
+        outer, reporter = self._speaker.options, self._reporter
+        shared = LoopOptions(deps=outer.get("deps"), credits=outer.get("credits"), store=outer.get("store"))
+        options = shared | options | LoopOptions(loop_id=f"{self._call.id}_r{position}_{wording}")
+        while True:
+            journal = self._journal.inside(self._call.id, position)
+            answers = journal.conversation.answer_count
+            control = Control(None, self._control, follows_pause=self._can_restart)
+            via = [*reporter.via, self._call.id]
+            life = Answering(
+                agent,
+                options,
+                input,
+                Outer(journal, control, self.relay, self._speaker.hooks, reporter.outermost, via),
+            )
+            end = await self._stretch(life)
+            if end.reason == "stop":
+                return end
+            if end.reason != "paused":
+                raise life.failure()
+            if not self._can_restart:
+                raise ToolError(CANNOT_WAIT)
+            await self._park(journal.conversation, answers)
+
+    async def _stretch(self, life: "Answering") -> LoopEnd:
+        """In a task of its own, which is stopped and never cancelled, so that its writes finish."""
+        task = asyncio.create_task(life.inside_outer(), name="nessi-sub-agent")
+        try:
+            await asyncio.shield(task)
+        finally:
+            if not task.done():
+                life.control.stop("cancelled" if self.is_being_left else "aborted")
+                await finished([task])
+            life.control.detach()
+        assert life.end
+        return life.end
+
+    async def _park(self, conversation: Conversation, answers: int) -> None:
+        future = asyncio.get_running_loop().create_future()
+        self._parked[future] = lambda: conversation.answer_count != answers
+        self._control.notify()
+        try:
+            await future
+        finally:
+            self._parked.pop(future, None)
