@@ -157,11 +157,12 @@ async def test_an_error_in_the_stream_is_a_failure():
         await ask(stream([gemini_chunk({"text": "A"}), {"error": {"code": 503, "message": "overloaded"}}]))
 
 
-async def test_the_vendors_tools_are_passed_over_also_after_a_first_finish_reason():
+async def test_the_vendors_tools_are_kept_also_after_a_first_finish_reason():
     code = {"executableCode": {"code": "1 + 1"}, "thoughtSignature": "c2ln"}
     chunks = [gemini_chunk(code, finish="STOP"), gemini_chunk({"codeExecutionResult": {"output": "2"}})]
     answer, _ = await ask(stream([*chunks, gemini_chunk({"text": "Two."}, finish="STOP")]))
-    assert answer.message.content == [Text("Two.")]
+    assert [block.type for block in answer.message.content] == ["vendor", "vendor", "text"]
+    assert answer.text == "Two."
 
 
 async def test_calls_without_ids_or_arguments_get_them():

@@ -8,7 +8,7 @@ import pytest
 import nessi
 from nessi import ai
 from tests.support.outside import live_url, program
-from tests.support.protocols import PNG
+from tests.support.protocols import PNG, WEATHER
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
 
@@ -108,3 +108,17 @@ async def test_speech_becomes_text(tmp_path):
     assert {"weather", "paris"} <= set(re.findall(r"\w+", result.text.lower()))
     with pytest.raises(ai.ProviderError):
         await speech.transcribe(b"not audio", filename="a.wav")
+
+
+@pytest.mark.parametrize(("server", "protocol"), ROUTES)
+async def test_a_tool_choice_is_taken_and_no_other_tool_is_called(server, protocol):
+    tools = [WEATHER, ai.ToolSpec("time", "Tell the time.", {"type": "object", "properties": {}})]
+    for choice, allowed in {"none": set(), "time": {"time"}}.items():
+        answer = await connect(server, protocol).complete(
+            "What is the weather in Paris?",
+            tools=tools,
+            tool_choice=choice,
+            temperature=0,
+            max_output_tokens=24,
+        )
+        assert {call.name for call in answer.message.tool_calls} <= allowed

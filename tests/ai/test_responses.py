@@ -93,8 +93,8 @@ async def test_reasoning_is_dropped_together_with_its_follower(respond):
     text, reasoning = openai_text("Hello."), openai_reasoning(1, "Hm.")
     assert await replayed(respond(text, reasoning, openai_call(1, '{"ci'), **AT_LIMIT)) == [HELLO]
     assert await replayed(respond(reasoning, **AT_LIMIT)) == []
-    search = {"type": "tool_search_call", "id": "ts_1", "arguments": {"query": "x"}}
-    assert await replayed(respond(reasoning, search, text)) == [HELLO]
+    failed = {"type": "image_generation_call", "id": "ig_1", "status": "failed"}
+    assert await replayed(respond(reasoning, failed, text)) == [HELLO]
 
 
 @both_forms

@@ -1,4 +1,4 @@
-"""Every recorded response of ../shared/wire, over a socket: whole, and cut at random bytes."""
+"""Every recorded response of ../shared/wire and of vendors' tools, over a socket: whole, and cut at random bytes."""
 
 import json
 import random
@@ -21,7 +21,7 @@ FACTORIES = {
 }
 RECORDED = {
     f"{path.parent.name}/{path.stem}": json.loads(path.read_bytes())
-    for path in sorted(shared("wire").glob("*/*.json"))
+    for path in sorted([*shared("wire").glob("*/*.json"), *shared("wire-more").glob("vendor-tools/*.json")])
 }
 # Transcription is never asked for as a stream.
 CASES = {
@@ -60,6 +60,7 @@ async def streamed(url, case):
             {"name": block.name, "args": block.args} for block in blocks if block.type == "tool_call"
         ],
     }
+    found["cited_urls"] = {each.url for each in ai.AssistantMessage(blocks).citations}
     for kind in ("text", "thinking"):
         assert found[kind] == "".join(e.delta for e in events if e.type == "block_delta" and e.kind == kind)
     for event in events:
@@ -101,6 +102,8 @@ async def test_recorded_response(name, in_pieces):
         if raw.startswith("<think>"):
             thinking, _, text = raw.removeprefix("<think>").partition("</think>")
             expected |= {"thinking": thinking, "text": text.lstrip()}
+    if "cited_urls" in expected:
+        assert found["cited_urls"] >= set(expected.pop("cited_urls"))
     if "thinking_parts" in expected:
         parts = expected.pop("thinking_parts")
         assert "".join(found["thinking"].split()) == "".join("".join(parts).split())

@@ -79,13 +79,14 @@ def fits_anthropic(body):
 
 def fits_gemini(body):
     """The SDK's models refuse unknown keys. It has none for the body as a whole."""
-    from google.genai.types import Content, GenerationConfig, Tool
+    from google.genai.types import Content, GenerationConfig, Tool, ToolConfig
     from pydantic import TypeAdapter
 
     fields = {
         "contents": list[Content],
         "systemInstruction": Content,
         "tools": list[Tool],
+        "toolConfig": ToolConfig,
         "generationConfig": GenerationConfig,
     }
     for key, value in body.items():

@@ -142,6 +142,14 @@ MEDIA_TYPES = {
 """By the ending of a file's name."""
 
 
+def media_types(*starts: str) -> tuple[str, ...]:
+    return tuple(kind for kind in dict.fromkeys(MEDIA_TYPES.values()) if kind.startswith(starts))
+
+
+TEXTS = media_types("text/", "application/json")
+OFFICE = media_types("application/vnd.", "application/msword", "application/rtf")
+
+
 def _type_of(name: str | None) -> str | None:
     return MEDIA_TYPES.get(os.path.splitext(name or "")[1][1:].lower())
 
@@ -209,6 +217,34 @@ class File(_Block, frozen=True, tag="file"):
         return {"type": "is-instance", "cls": cls}
 
 
+def is_text(media_type: str) -> bool:
+    return media_type.startswith(("text/", "application/json", "application/xml"))
+
+
+def text_of(file: File) -> str:
+    """The content of a text file. Windows programs also write UTF-16 and code page 1252."""
+    try:
+        content = base64.b64decode(file.data)
+    except ValueError:
+        return "[This file is damaged.]"
+    try:
+        return content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeError:
+        return content.decode("cp1252", "replace")
+
+
+def name_of(file: File) -> str:
+    """Some vendors need a name, and read the type from its ending."""
+    ending = next((ending for ending, kind in MEDIA_TYPES.items() if kind == file.media_type), None)
+    name = file.filename or "document"
+    return name if not ending or _type_of(name) == file.media_type else f"{name}.{ending}"
+
+
+def citation(url: object = None, title: object = None, quote: object = None) -> Citation:
+    """Of whatever a vendor has put into these fields."""
+    return Citation(*(each if each and isinstance(each, str) else None for each in (url, title, quote)))
+
+
 Block: TypeAlias = Text | Thinking | ToolCall | VendorBlock | File
 Part: TypeAlias = str | Text | File
 
@@ -250,11 +286,19 @@ class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
     @property
     def text(self) -> str:
         """The answer. Commentary, a model's remarks on its way, counts only where there is nothing else."""
-        texts = [block for block in self.content if isinstance(block, Text)]
-        answer = [
-            block.text for block in texts if not (block.extra and block.extra.get("phase") == "commentary")
-        ]
-        return "".join(answer or [block.text for block in texts])
+        answer: list[str] = []
+        remarks: list[str] = []
+        is_parted = False  # by a step of the vendor's
+        for block in self.content:
+            if type(block) is Text and block.text:
+                texts = remarks if block.extra and block.extra.get("phase") == "commentary" else answer
+                if is_parted and texts and not (texts[-1][-1].isspace() or block.text[0].isspace()):
+                    texts.append("\n\n")
+                texts.append(block.text)
+                is_parted = False
+            elif type(block) is VendorBlock:
+                is_parted = True
+        return "".join(answer or remarks)
 
     @property
     def citations(self) -> list[Citation]:

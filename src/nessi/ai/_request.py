@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from .._base.json import encode
 from ._events import Issue
@@ -19,6 +19,7 @@ from ._messages import (
     ToolResultMessage,
     Usage,
     VendorBlock,
+    is_text,
 )
 
 CHARS_PER_TOKEN = 4
@@ -41,6 +42,7 @@ class VendorTool(Struct, frozen=True):
     def __post_init__(self) -> None:
         if not (isinstance(self.definition, Mapping) and self.definition):
             raise TypeError("A VendorTool is made of the vendor's definition, which is a dict.")
+        force_setattr(self, "definition", dict(self.definition))
 
     @property
     def name(self) -> str:
@@ -160,10 +162,9 @@ class Rates(Struct, frozen=True):
 def has_file(messages: Sequence[Message], media_type: str) -> bool:
     """Whether a file's type starts like this."""
     for message in messages:
-        if type(message) is not AssistantMessage:
-            for part in message.files if isinstance(message, ToolResultMessage) else message.content:
-                if type(part) is File and part.media_type.startswith(media_type):
-                    return True
+        for part in message.files if isinstance(message, ToolResultMessage) else message.content:
+            if type(part) is File and part.media_type.startswith(media_type):
+                return True
     return False
 
 
@@ -190,6 +191,8 @@ def estimate_tokens(messages: Iterable[Message], options: Options | None = None)
                     chars += len(part.name) + len(encode(part.args))
                 case VendorBlock():
                     chars += len(encode(part.data)) // 4  # most of it is encrypted, or not for the model
+                case File() if part.data and is_text(part.media_type):
+                    chars += len(part.data) * 3 // 4
                 case File():
                     files += 1
     return chars // CHARS_PER_TOKEN + files * _TOKENS_PER_FILE

@@ -16,13 +16,15 @@ def vendor_tools(options: Options, forms: Mapping[str, Mapping[str, Any]]) -> li
     definitions = []
     for tool in options.tools:
         if isinstance(tool, CommonTool) and tool.name not in forms:
-            raise ProviderError(
-                f"this provider has no {tool.name}() of its own. Leave it out, or use another provider.",
-                reason="unsupported_tool",
-            )
+            raise no_such_tool(tool)
         if isinstance(tool, VendorTool):
             definitions.append(dict(forms[tool.name] if isinstance(tool, CommonTool) else tool.definition))
     return definitions
+
+
+def no_such_tool(tool: VendorTool) -> ProviderError:
+    text = f"this provider has no {tool.name} tool of its own. Leave it out, or use another provider."
+    return ProviderError(text, reason="unsupported_tool")
 
 
 def with_usable_choice(options: _Options, *, can_force: bool = True) -> _Options:

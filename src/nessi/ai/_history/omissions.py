@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ..._base.json import Data, to_json
 from .._events import Issue
-from .._messages import AssistantMessage, File, Message, Text, ToolCall, ToolResultMessage, UserMessage
+from .._messages import AssistantMessage, Block, File, Message, Text, ToolCall, ToolResultMessage, UserMessage
 from .._request import result_text
 from .repair import with_notes
 
@@ -18,6 +18,7 @@ _NOTE = "[This is left out, because the provider refused it.]"
 
 
 Omitted: TypeAlias = Literal["documents", "files", "thinking", "middle", "content"]
+"""With thinking goes all that goes back only to its origin, the blocks of the vendor's tools too."""
 
 
 class Omission(Data, frozen=True):
@@ -31,12 +32,17 @@ class Omission(Data, frozen=True):
         if self.what == "content":
             return blanked(message)
         if isinstance(message, AssistantMessage):
+            if self.what in ("documents", "files"):
+                return replace(message, content=[self._without_file(block) for block in message.content])
             if self.what != "thinking":
                 return message
             return replace(message, content=[replace(block, origin=None) for block in message.content])
         if self.what == "middle":
             return shortened(message, self.chars)
         return message if self.what == "thinking" else with_notes(message, self._why_left_out)
+
+    def _without_file(self, block: Block) -> Block:
+        return Text(_NOTE) if isinstance(block, File) and self._why_left_out(block) else block
 
     def _why_left_out(self, file: File) -> str | None:
         if self.what == "documents" and file.media_type.startswith("image/"):

@@ -34,12 +34,20 @@ _GO_ON = UserMessage("Continue.")
 
 # These are loose on purpose: a wrong guess costs a few refused requests.
 # Anthropic: "Could not process image", "The PDF specified was not valid"; Groq: "Too many images provided"
+# Gemini, with the status 403: "You do not have permission to access the File ... or it may not exist"
 # Gemini: "Request payload size exceeds the limit: 20971520 bytes"
-_ABOUT_FILES = re.compile(r"\b(image|pdf|file|document|media)s?\b|image_url|payload size", re.I)
+_ABOUT_FILES = re.compile(
+    r"\b(image|pdf|file|document|media|audio|video|url)s?\b|image_url|payload size", re.I
+)
 _ABOUT_AMOUNT = re.compile("too m(any|uch)|at most|payload size|more than|number of", re.I)
 # Anthropic: "Invalid `signature` in `thinking` block"; Gemini: "Corrupted thought signature"
 # OpenAI: "The encrypted content for item rs_... could not be verified"
-_ABOUT_SIGNATURES = re.compile("signature|encrypted content|server_tool_use|compaction", re.I)
+# OpenAI, with the status 404: "Item with id 'ws_...' not found", "Container with id 'cntr_...' not found"
+_ABOUT_ITEMS = re.compile("(item|container) with id|container (is|has) expired", re.I)
+_ABOUT_SIGNATURES = re.compile(
+    "signature|encrypted.(content|index)|(server|mcp)_tool_use|srvtoolu_|_tool_result|compaction|required 'reasoning'",
+    re.I,
+)
 # Anthropic: 'tool_choice: type "tool" and "any" are not supported for this model'
 _ABOUT_CHOICE = re.compile("tool.?choice|function.?calling.?(config|mode)", re.I)
 
@@ -77,7 +85,7 @@ class Recovery:
         return None
 
     async def _next_request(self, issue: Issue) -> Request | None:
-        if self._tries >= _MOST_TRIES or not is_refusal(issue):
+        if self._tries >= _MOST_TRIES or not (is_refusal(issue) or self._of_lost_things(issue)):
             return None
         if self._request.tool_choice and _ABOUT_CHOICE.search(issue.message):
             self._request = asked_in_prompt(self._request)
@@ -100,6 +108,8 @@ class Recovery:
         words = (
             issue.message.removeprefix(f"{self._outlet.origin}: ") if issue.reason == "bad_request" else ""
         )
+        if lost := self._of_lost_things(issue):
+            return lost
         if _ABOUT_SIGNATURES.search(words) and (signed := self._changed_by("thinking", self._old())):
             return signed
         if issue.reason == "unsupported_file":  # some models read images but no documents
@@ -115,6 +125,18 @@ class Recovery:
         ):
             return None
         return self._changed_by("files", holders[: (len(holders) + 1) // 2])
+
+    def _of_lost_things(self, issue: Issue) -> Omission | None:
+        """The history names something that the vendor no longer has. It may say so with any of these statuses."""
+        if issue.status not in (400, 403, 404):
+            return None
+        if _ABOUT_ITEMS.search(issue.message):
+            return self._changed_by("thinking", self._old())
+        if issue.status != 400 and _ABOUT_FILES.search(issue.message):
+            messages = self._request.messages
+            linked = [index for index in self._old() if any(file.url for file in files_of(messages[index]))]
+            return self._changed_by("files", linked[: (len(linked) + 1) // 2])
+        return None
 
     def _old(self) -> list[int]:
         messages = self._request.messages

@@ -7,7 +7,8 @@ A round is an assistant message and what answers it. After repair:
 - call ids are unique, and ids and names fit the vendor's pattern;
 - no message is empty, nor is any text but one with a vendor's data, and neighbouring user messages are one;
 - a file that the vendor would refuse is a note that says so, or in new input an error;
-- a vendor's own data (thinking, signatures) is there only for the model that it came from;
+- a text file that the vendor does not take is text, and a file that a model made is shown to it by the user;
+- a vendor's own data (thinking, signatures, its tools' blocks) is there only for the model that it came from;
 - thinking that came between tags is text again;
 - an unfinished answer that nobody replied to is left out, so that the model starts it again.
 
@@ -22,6 +23,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..._base.json import to_json
 from ..._base.limits import MB
 from .._errors import ProviderError
 from .._messages import (
@@ -35,6 +37,8 @@ from .._messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    is_text,
+    text_of,
 )
 from .._reply.think_tags import as_written
 
@@ -54,6 +58,11 @@ class Rules(Struct, frozen=True, kw_only=True):
     image_limit: int | None = None
     file_limit: int | None = None
     """The most characters of base64 in one image, and in one file of any kind."""
+    url_types: tuple[str, ...] = ()
+    """How the types start that it fetches by URL."""
+    url_schemes: tuple[str, ...] = ("https", "http")
+    takes_own_files: bool = False
+    """A file that the model made goes back in its own message."""
 
 
 class Round(Struct, gc=False):
@@ -119,42 +128,44 @@ class Repairer:
 
     def _usable_part(self, part: Part) -> list[Text | File]:
         if isinstance(part, File):
+            if self._goes_as_text(part):
+                return [Text(_as_text(part))]
             return [Text(_left_out(why)) if (why := self._why_refused(part)) else part]
         text = part if isinstance(part, str) else part.text
         return [Text(text)] if text.strip() else []
 
     def _usable_blocks(self, message: AssistantMessage) -> list[Block]:
         blocks: list[Block] = []
-        says_something = has_tags = False
+        says_something = has_tags = has_seams = False
         for block in message.content:
             if type(block) is Text:
                 if block.text and not block.text.isspace():
                     says_something = True
-                elif block.origin != self._origin:
+                    if block.citations:
+                        has_seams = True
+                elif not (has_seams or (block.signature and block.origin == self._origin)):
                     continue
-                elif block.extra and "before" in block.extra:  # it carries blocks of the vendor's own
-                    says_something = True
-                elif not block.signature:
-                    continue
-            elif type(block) is ToolCall:
+            elif type(block) is ToolCall or block.type == "file":
                 says_something = True
-            elif isinstance(block, File):
-                says_something = True
-                if block.origin != self._origin:
-                    block = Text(f"[I made a file of type {block.media_type} here.]")
             elif block.origin != self._origin:
+                if block.type == "vendor":
+                    blocks.append(Text("\n\n"))
+                    has_seams = True
                 continue
             elif block.type == "vendor":
-                says_something = True
+                says_something = says_something or message.stop_reason not in UNFINISHED
             elif block.extra and "tags" in block.extra:
                 has_tags = True
             if (block.origin or block.signature or block.extra) and block.origin != self._origin:
                 block = replace(block, signature=None, extra=None, origin=None)
             blocks.append(block)
+        if has_seams:
+            blocks = _joined(blocks)
         return [] if not says_something else as_written(blocks) if has_tags else blocks
 
     def _round(self, blocks: list[Block], stored: list[ToolResultMessage], user: list[Text | File]) -> Round:
         repaired, results = [], []
+        made: tuple[Text | File, ...] = ()
         for block in blocks:
             if type(block) is ToolCall:
                 result = _take_result(block, stored)
@@ -164,9 +175,22 @@ class Repairer:
                     block = replace(block, id=call_id, name=name)
                 if call_id != result.call_id or name != result.name:
                     result = replace(result, call_id=call_id, name=name)
-                results.append(with_notes(result, self._why_refused) if result.files else result)
+                results.append(self._with_usable_files(result) if result.files else result)
+            elif type(block) is File and not (block.origin and self._rules.takes_own_files):
+                made += Text("The file that you made:"), *self._usable_part(block)
+                block = Text(f"[I made a file of type {block.media_type} here.]")
             repaired.append(block)
-        return Round(repaired, results, user if user or results else [Text("Continue.")])
+        user = user if user or results else [Text("Continue.")]
+        return Round(repaired, results, [*made, *user] if made else user)
+
+    def _with_usable_files(self, result: ToolResultMessage) -> ToolResultMessage:
+        if texts := [_as_text(file) for file in result.files if self._goes_as_text(file)]:
+            others = [file for file in result.files if not self._goes_as_text(file)]
+            result = replace(result, result={"result": result.result, "files": texts}, files=others)
+        return with_notes(result, self._why_refused)
+
+    def _goes_as_text(self, file: File) -> bool:
+        return bool(file.data) and is_text(file.media_type) and file.media_type not in self._rules.media_types
 
     def _wire_id(self, call_id: str) -> str:
         while call_id in self._used_ids or not self._id_fits(call_id):
@@ -179,6 +203,17 @@ class Repairer:
 
     def _why_refused(self, file: File) -> str | None:
         rules, kind = self._rules, file.media_type
+        if self._goes_as_text(file):
+            return None
+        if file.url and not (kind.startswith(rules.url_types) and kind in rules.media_types):
+            return f"a file of type {kind} by URL; this provider does not fetch those, and nor does nessi"
+        if file.url:
+            scheme = file.url.partition(":")[0].lower()
+            return (
+                None
+                if scheme in rules.url_schemes
+                else f"a {scheme}:// URL, which this provider cannot fetch"
+            )
         if kind not in rules.media_types:
             return f"a file of type {kind}; this provider takes {', '.join(rules.media_types) or 'no files'}"
         limit = (rules.image_limit if kind.startswith("image/") else None) or rules.file_limit
@@ -192,6 +227,33 @@ class Repairer:
             for part in message.content if isinstance(message, UserMessage) else ():
                 if isinstance(part, File) and (why := self._why_refused(part)):
                     raise ProviderError(f"cannot send {why}", reason="unsupported_file")
+
+
+def _joined(blocks: list[Block]) -> list[Block]:
+    """Text that citations or a vendor's steps have split is one again, unless it has data to take back."""
+    joined: list[Block] = []
+    blank = ""
+    for block in blocks:
+        last = joined[-1] if joined else None
+        if type(block) is Text and not block.origin:
+            block = Text(block.text)
+        if type(block) is not Text:
+            joined.append(block)
+        elif not (block.text.strip() or block.signature):
+            blank = block.text or blank
+            continue
+        elif type(last) is not Text:
+            joined.append(block)
+        elif last.origin or block.origin:
+            joined.append(replace(block, text=blank + block.text))
+        else:
+            joined[-1] = Text(last.text + blank + block.text)
+        blank = ""
+    return joined
+
+
+def _as_text(file: File) -> str:
+    return f"<file name={to_json(file.filename or file.media_type)}>\n{text_of(file)}\n</file>"
 
 
 def _take_result(call: ToolCall, stored: list[ToolResultMessage]) -> ToolResultMessage:

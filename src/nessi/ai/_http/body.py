@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from ..._base.json import encode
 from .._history.repair import Repairer, Rules
 from .._messages import Message
-from .._request import Request
+from .._request import Request, VendorTool
+from .._tools import no_such_tool
 
 if TYPE_CHECKING:
     from .provider import HttpProvider
@@ -38,7 +39,7 @@ class BodyEncoder:
         provider = self._provider
         options = replace(request, messages=(), new_messages=0)
         if options != self._options:
-            body = _merge(provider.settings(options), options.extra_body or {})
+            body = _merge(self._settings(options), options.extra_body or {})
             preamble = body.pop(provider.messages_key, [])
             self._head = encode(body | {provider.messages_key: preamble})[:-2] + (b"," if preamble else b"")
             self._options = options
@@ -59,11 +60,31 @@ class BodyEncoder:
         end = b"".join((self._filling, memoryview(encode(provider.messages(last)))[1:], b"}"))
         return [self._head, *self._pieces, end] if self._pieces else [self._head + end]
 
+    def _settings(self, options: Request) -> dict[str, Any]:
+        try:
+            return self._provider.settings(options)
+        except AttributeError as error:  # an adapter that takes every tool for a function
+            if isinstance(error.obj, VendorTool):
+                raise no_such_tool(error.obj) from error
+            raise
+
 
 def _merge(body: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
-    """Objects are merged, other values replaced, and None removes a key."""
+    """Objects are merged, lists of tools joined, other values replaced, and None removes a key."""
     merged = dict(body)
     for key, value in extra.items():
         both_objects = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        if key == "tools" and isinstance(value, list | tuple) and merged.get(key):
+            given = [_identity(tool) for tool in value]
+            value = [*(tool for tool in merged[key] if _identity(tool) not in given), *value]
         merged[key] = _merge(merged[key], value) if both_objects else value
     return {key: value for key, value in merged.items() if value is not None}
+
+
+def _identity(tool: Any) -> object:
+    """A tool that `extra_body` defines again is sent once, since vendors refuse a name that comes twice."""
+    if not isinstance(tool, Mapping):
+        return tool
+    if functions := tool.get("functionDeclarations"):
+        return [_identity(each) for each in functions]
+    return (tool.get("function") or tool.get("toolSpec") or tool).get("name") or tool.get("type") or tool

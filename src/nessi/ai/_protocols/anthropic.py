@@ -1,10 +1,7 @@
-"""Anthropic's Messages protocol.
-
-The vendor's own blocks (its tools, its compaction) ride in `extra["before"]` of the text that follows them,
-which may be empty. They go back to their model as they came.
-"""
+"""Anthropic's Messages protocol."""
 
 import re
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -17,10 +14,24 @@ from .._errors import ProviderError, vendor_error
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import File, Text, ToolCall, ToolResultMessage, Usage, service_tier
+from .._messages import (
+    TEXTS,
+    AssistantMessage,
+    File,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    Usage,
+    VendorBlock,
+    citation,
+    is_text,
+    service_tier,
+    text_of,
+)
+from .._outlet import Outlet
 from .._reply.arguments import parse_arguments
 from .._reply.assembly import Draft, Reply
-from .._request import Options, ResponseFormat, result_text
+from .._request import Completion, Options, Request, ResponseFormat, VendorTool, result_text
 from .._schemas.vendors import anthropic_schema, schema_prompt, tool_schema
 from .._tools import vendor_tools, with_usable_choice
 from .models import NOT_CLAUDE, claude_takes_temperature, claude_version
@@ -32,7 +43,13 @@ _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_000, "xhigh
 
 
 class Messages(HttpProvider):
-    rules = Rules(call_id=r"[a-zA-Z0-9_-]{1,64}", image_limit=10 * MB, file_limit=32 * MB)
+    rules = Rules(
+        call_id=r"[a-zA-Z0-9_-]{1,64}",
+        image_limit=10 * MB,
+        file_limit=32 * MB,
+        media_types=(*Rules().media_types, *TEXTS),
+        url_types=("image/", "application/pdf"),
+    )
     vendor_forms: Mapping[str, Mapping[str, Any]] = {
         "web_search": {"type": "web_search_20250305", "name": "web_search"},
         "code_execution": {"type": "code_execution_20250825", "name": "code_execution"},
@@ -49,6 +66,32 @@ class Messages(HttpProvider):
             headers["anthropic-beta"] = f"{betas},{_BINDING_BETA}".lstrip(",")
         options["headers"] = {"anthropic-version": "2023-06-01"} | headers
         super().__init__(model, host, **options)
+        self._lost_containers: deque[str] = deque(maxlen=1000)
+
+    async def send(self, request: Request, outlet: Outlet) -> Completion:
+        """Code goes on running in the container that it last ran in, for as long as the vendor keeps that."""
+        if (container := self._container(request)) and container not in self._lost_containers:
+            extra = {"container": container, **(request.extra_body or {})}
+            if isinstance(extra["container"], Mapping):
+                extra["container"] = {"id": container, **extra["container"]}
+            try:
+                return await super().send(request.replace(extra_body=extra), outlet)
+            except ProviderError as error:
+                if error.status not in (400, 404) or "container" not in error.message.lower():
+                    raise
+                self._lost_containers.append(container)
+                await outlet.retry(error.issue)
+        return await super().send(request, outlet)
+
+    def _container(self, request: Request) -> str | None:
+        if "tools" in (request.extra_body or ()) or any(
+            isinstance(each, VendorTool) for each in request.tools
+        ):
+            for message in reversed(request.messages):
+                for block in message.content if isinstance(message, AssistantMessage) else ():
+                    if block.type == "vendor" and block.name == "container":
+                        return block.data.get("id") if block.origin == f"{self.name}:{self.model}" else None
+        return None
 
     def path(self) -> str:
         return "/v1/messages"
@@ -81,7 +124,6 @@ class Messages(HttpProvider):
             {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool.parameters)}
             for tool in options.functions
         ]
-        tools = vendor_tools(options, self.vendor_forms) + tools
         system: list[dict[str, Any]] = [{"type": "text", "text": prompt}] if prompt.strip() else []
         # The top-level mark follows the conversation's end; this one lets conversations share their start.
         cache_control = extra.get("cache_control", {"type": "ephemeral"})
@@ -96,7 +138,7 @@ class Messages(HttpProvider):
             "thinking": thinking,
             "output_config": output_config or None,
             "cache_control": cache_control,
-            "tools": tools or None,
+            "tools": tools + vendor_tools(options, self.vendor_forms) or None,
             "tool_choice": (choice := options.tool_choice)
             and _CHOICES.get(choice, {"type": "tool", "name": choice}),
             "system": system or None,
@@ -148,14 +190,16 @@ class _Said(Struct, gc=False):
     content: list[object]
 
 
-class _Text(Struct, tag="text", gc=False):
+class _Text(Struct, tag="text", omit_defaults=True, gc=False):
     text: str
+    citations: object = None
 
 
-class _ToolUse(Struct, tag="tool_use", gc=False):
+class _ToolUse(Struct, tag="tool_use", omit_defaults=True, gc=False):
     id: str
     name: str
     input: dict[str, Any]
+    caller: object = None
 
 
 class _ToolResult(Struct, tag="tool_result", omit_defaults=True, gc=False):
@@ -169,16 +213,17 @@ def _assistant_content(round: Round) -> list[object]:
     has_gap = False
     for block in round.blocks:
         if type(block) is Text:
-            if block.extra:
-                before = block.extra.get("before", ())
-                # A use of the vendor's tool must have its result before the user speaks again.
-                kept = [each for each in before if not (round.user and _is_unanswered(each, round))]
-                has_gap = has_gap or len(kept) < len(before)
-                content += kept
             if block.text and not block.text.isspace():
-                content.append(_Text(block.text))
+                content.append(_Text(block.text, block.extra.get("citations") if block.extra else None))
         elif type(block) is ToolCall:
-            content.append(_ToolUse(block.id, block.name, block.args))
+            caller = block.extra.get("caller") if block.extra and not round.user else None
+            content.append(_ToolUse(block.id, block.name, block.args, caller))
+        elif block.type == "vendor":
+            # A use of the vendor's tool must have its result before the user speaks again.
+            if round.user and _is_unanswered(block.data, round):
+                has_gap = True
+            elif block.name != "container":
+                content.append(block.data)
         elif block.type == "thinking" and block.signature:
             extra = block.extra or {}
             has_gap = has_gap or "afterGap" in extra
@@ -201,7 +246,7 @@ def _is_thinking(block: object) -> bool:
 
 
 def _is_unanswered(use: dict[str, Any], round: Round) -> bool:
-    vendors = (each for block in round.blocks for each in (block.extra or {}).get("before", ()))
+    vendors = (block.data for block in round.blocks if block.type == "vendor")
     return "input" in use and all(each.get("tool_use_id") != use.get("id") for each in vendors)
 
 
@@ -214,10 +259,14 @@ def _result(message: ToolResultMessage) -> _ToolResult:
 
 
 def _file(file: File) -> dict[str, Any]:
-    return {
-        "type": "image" if file.media_type.startswith("image/") else "document",
-        "source": {"type": "base64", "media_type": file.media_type, "data": file.data},
-    }
+    if file.url:
+        source = {"type": "url", "url": file.url}
+    elif is_text(file.media_type):
+        source = {"type": "text", "media_type": "text/plain", "data": text_of(file)}
+        return {"type": "document", "source": source, "title": (file.filename or file.media_type)[:500]}
+    else:
+        source = {"type": "base64", "media_type": file.media_type, "data": file.data}
+    return {"type": "image" if file.media_type.startswith("image/") else "document", "source": source}
 
 
 class _Block(Struct, gc=False):
@@ -229,6 +278,8 @@ class _Block(Struct, gc=False):
     id: str | None = None
     name: str | None = None
     input: Raw = Raw()
+    citations: list[dict[str, Any]] | None = None
+    caller: dict[str, Any] | None = None
 
 
 class _OutputDetails(Struct, gc=False):
@@ -262,11 +313,16 @@ class _Delta(Struct, gc=False):
     thinking: str | None = None
     partial_json: str | None = None
     signature: str | None = None
+    citation: dict[str, Any] | None = None
+    container: dict[str, Any] | None = None
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
 
 
 class _Message(Struct, gc=False):
+    id: Any = None
+    model: Any = None
+    container: dict[str, Any] | None = None
     content: list[Raw] | None = None
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
@@ -295,9 +351,8 @@ class _Decoder(Decoder):
         super().__init__(reply)
         reply.expect_think_tags()
         self._open: dict[int | None, Draft] = {}  # thinking and calls
-        self._vendors: dict[
-            int | None, tuple[dict[str, Any], list[str]]
-        ] = {}  # its own blocks, and their input
+        self._vendors: dict[int | None, tuple[Draft, dict[str, Any], list[str]]] = {}  # each with its input
+        self._container: dict[str, Any] | None = None
         self._usage = Usage()  # without the passes that only `iterations` tells of
 
     def frame(self, data: bytes) -> None:
@@ -309,12 +364,14 @@ class _Decoder(Decoder):
         if event.type == "content_block_delta" and (delta := event.delta):
             if delta.text:
                 reply.write("text", delta.text)
+            elif delta.citation:
+                self._cite([delta.citation])
             elif draft := self._open.get(event.index):
                 reply.write(draft, delta.thinking or delta.partial_json or "")
                 if delta.signature:
                     draft.signature = delta.signature
             elif event.index in self._vendors:
-                block, input = self._vendors[event.index]
+                _, block, input = self._vendors[event.index]
                 if delta.partial_json is not None:
                     input.append(reply.halves.get(delta.partial_json, delta.partial_json))
                 else:
@@ -344,6 +401,7 @@ class _Decoder(Decoder):
         self._message(message)
 
     def _message(self, message: _Message) -> None:
+        self.reply.identify(message.id, message.model)
         self._count(message.usage)
         blocks = message.content or []
         for index, block in enumerate(blocks):
@@ -358,9 +416,14 @@ class _Decoder(Decoder):
         self._open.pop(index, None)
         self._vendors.pop(index, None)
         if block.type == "text":
-            reply.write("text", block.text or "")  # text that citations have split is one block again
+            if block.citations is not None or (reply.current and reply.current.citations):
+                reply.start("text")  # a citation stays with the words that it backs
+            self._cite(block.citations or [])
+            reply.write("text", block.text or "")
         elif block.type == "tool_use":
             self._open[index] = draft = reply.call(block.id, block.name, index)
+            if block.caller and block.caller.get("type") != "direct":  # the vendor's code has called it
+                draft.extra = {"caller": block.caller}
             if (arguments := str(block.input, "utf-8", "replace")) != "{}" and not is_cut:
                 reply.write(draft, arguments)
         elif block.type in ("thinking", "redacted_thinking"):
@@ -370,27 +433,31 @@ class _Decoder(Decoder):
             draft.signature = block.data if redacted else block.signature or None
             draft.extra = {"redacted": True} if redacted else None
         elif block.type:
-            self._vendors[index] = decode(data, _FIELDS), []
+            reply.think_tags = None
+            self._vendors[index] = reply.start("vendor", None, block.type), decode(data, _FIELDS), []
 
     def _stop(self, index: int | None) -> None:
         if draft := self._open.get(index):
             self.reply.leave(draft)
         elif index in self._vendors:
-            block, input = self._vendors.pop(index)
+            draft, block, input = self._vendors.pop(index)
             if text := "".join(input):
                 block["input"] = parse_arguments(text)
-            if not (isinstance(block.get("input"), str) or too_deep(block)):
-                self._carrier().append(block)
+            if not isinstance(block.get("input"), str):
+                self.reply.add(VendorBlock(draft.name, block), draft)
 
-    def _carrier(self) -> list[dict[str, Any]]:
-        """The list of the vendor's blocks that stand before the next text."""
-        draft = self.reply.current
-        if draft is None or draft.kind != "text" or draft.parts:
-            draft = self.reply.start("text")
-        self.reply.think_tags = None
-        draft.extra = draft.extra or {"before": []}
-        before: list[dict[str, Any]] = draft.extra["before"]
-        return before
+    def _cite(self, given: list[dict[str, Any]]) -> None:
+        reply = self.reply
+        for each in given:
+            draft = reply.current if reply.current and reply.current.kind == "text" else reply.start("text")
+            source = each.get("source")  # of a search result, and not always an address
+            url = each.get("url") or (source if "://" in str(source) else None)
+            title = each.get("title") or each.get("document_title") or source
+            reply.cite([citation(url, title, each.get("cited_text"))], draft)
+            # The others count the request's documents, which a summary would renumber.
+            if "encrypted_index" in each and not too_deep(each):
+                draft.extra = draft.extra or {}
+                draft.extra.setdefault("citations", []).append(each)
 
     def _finish(self, source: _Message | _Delta) -> None:
         reason = source.stop_reason
@@ -406,7 +473,10 @@ class _Decoder(Decoder):
             if reason in ("pause_turn", "compaction"):
                 self.reply.paused = True
                 if (draft := self.reply.current) and draft.kind == "text":
-                    draft.extra = draft.extra or {"before": []}  # so that the message has an origin
+                    draft.extra = draft.extra or {"paused": True}  # so that the message has an origin
+        self._container = source.container or self._container
+        if reason and self._container and isinstance(self._container.get("id"), str):
+            self.reply.add(VendorBlock("container", self._container))
 
     def _count(self, new: _Usage | None) -> None:
         if new is None:

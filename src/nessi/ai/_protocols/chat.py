@@ -10,9 +10,9 @@ from ..._base.json import to_json
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import Block, File, Text, Thinking, ToolResultMessage
+from .._messages import Block, File, Text, Thinking, ToolResultMessage, name_of
 from .._reply.assembly import Reply
-from .._request import Options, ResponseFormat, ToolSpec, result_text
+from .._request import Options, Request, ResponseFormat, ToolSpec, result_text
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
 from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
 from .chat_decoder import ChatDecoder
@@ -26,6 +26,9 @@ MISTRAL_BRIDGE = {"role": "assistant", "content": "I have the results."}
 """Goes between a tool result and a user message, which Mistral's models refuse as neighbours."""
 UNSIGNED = "skip_thought_signature_validator"
 """Google's stand-in for the signature of a call that another model made."""
+NO_ANSWER = "[No answer.]"
+"""For a reply that holds only blocks which cannot go back."""
+_AUDIO = {"audio/wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _MISTRAL_CALL_ID = "[a-zA-Z0-9]{9}"
 _CALL_IDS = {
     "(?i)kimi": "[a-zA-Z0-9_.:-]{1,128}",  # it calls worse when its ids, "functions.name:0", are changed
@@ -43,6 +46,10 @@ class Dialect(Struct, frozen=True, kw_only=True):
     media_types: tuple[str, ...] = (*IMAGES, "application/pdf")
     file_models: str = ""
     """A pattern for the models that take files."""
+    audio_models: str | None = None
+    """A pattern for those that also take WAV and MP3."""
+    url_types: tuple[str, ...] = ("image/",)
+    audio: Callable[[str, str], object] = lambda data, format: {"data": data, "format": format}
     pdf: Callable[[str, str], dict[str, Any]] = lambda name, url: {
         "type": "file",
         "file": {"filename": name, "file_data": url},
@@ -54,6 +61,8 @@ class Dialect(Struct, frozen=True, kw_only=True):
     streams_formats: bool = True
     cache_control_models: str | None = None
     """A pattern for the models that cache a prompt only when asked to."""
+    cache_key_models: str | None = None
+    """A pattern for those that take `prompt_cache_key`."""
     wants_reasoning: bool = False
     """A message with calls is refused without `reasoning_content`, also one of another model."""
     mistral_rules: bool = False
@@ -72,7 +81,9 @@ class ChatCompletions(HttpProvider):
         call_id = next((ids for models, ids in _CALL_IDS.items() if self._is(models)), Rules().call_id)
         self.rules = Rules(
             call_id=_MISTRAL_CALL_ID if self._mistral_rules else call_id,
-            media_types=dialect.media_types if self._is(dialect.file_models) else (),
+            media_types=(dialect.media_types if self._is(dialect.file_models) else ())
+            + (tuple(_AUDIO) if self._is(dialect.audio_models) else ()),
+            url_types=dialect.url_types,
         )
 
     def path(self) -> str:
@@ -101,6 +112,7 @@ class ChatCompletions(HttpProvider):
             max_tokens: options.max_output_tokens,
             **(dialect.effort(effort) if effort else {}),
             "cache_control": {"type": "ephemeral"} if self._is(dialect.cache_control_models) else None,
+            "prompt_cache_key": cache_key(options) if self._is(dialect.cache_key_models) else None,
             "tools": function_tools(options.functions) + vendor_tools(options, dialect.vendor_forms) or None,
             "tool_choice": choice
             if choice in (None, "none", "required")
@@ -141,6 +153,7 @@ class ChatCompletions(HttpProvider):
     def _assistant(self, blocks: Sequence[Block]) -> dict[str, Any]:
         text, thoughts = "", []
         calls: list[dict[str, Any]] = []
+        annotations: tuple[object, ...] = ()
         for block in blocks:
             if block.type == "text":
                 text += block.text
@@ -152,7 +165,11 @@ class ChatCompletions(HttpProvider):
                 calls.append(call)
             elif block.type == "thinking":
                 thoughts.append(block)
-        message: dict[str, Any] = {"role": "assistant", "content": text or None}
+            elif block.type == "vendor" and block.name == "annotation":
+                annotations += (block.data,)
+        message: dict[str, Any] = {"role": "assistant", "content": text or (None if calls else NO_ANSWER)}
+        if annotations:  # with them, OpenRouter does not parse and bill a PDF again
+            message["annotations"] = annotations
         if calls:
             message["tool_calls"] = calls
             if self._dialect.wants_reasoning:
@@ -174,7 +191,12 @@ class ChatCompletions(HttpProvider):
         url = data_url(file)
         if file.media_type.startswith("image/"):
             return {"type": "image_url", "image_url": {"url": url}}
-        return self._dialect.pdf(file.filename or "document.pdf", url)
+        if file.media_type.startswith("video/"):
+            return {"type": "video_url", "video_url": {"url": url}}
+        if file.media_type.startswith("audio/"):
+            format = _AUDIO.get(file.media_type, file.media_type.removeprefix("audio/"))
+            return {"type": "input_audio", "input_audio": self._dialect.audio(file.data, format)}
+        return self._dialect.pdf(name_of(file), url)
 
 
 def function_tools(tools: Sequence[ToolSpec]) -> list[dict[str, Any]]:
@@ -199,7 +221,11 @@ def format_name(format: ResponseFormat) -> str:
 
 
 def data_url(file: File) -> str:
-    return f"data:{file.media_type};base64,{file.data}"
+    return file.url or f"data:{file.media_type};base64,{file.data}"
+
+
+def cache_key(options: Options) -> str | None:
+    return options.conversation if isinstance(options, Request) else None
 
 
 def is_object(format: ResponseFormat) -> bool:

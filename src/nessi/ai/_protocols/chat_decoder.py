@@ -12,7 +12,7 @@ from msgspec.json import Decoder as JsonDecoder
 from ..._base.json import decode, encode, scrub, to_json
 from .._errors import ProviderError, vendor_error
 from .._http.provider import Decoder
-from .._messages import Usage, service_tier
+from .._messages import Citation, File, Usage, VendorBlock, citation, service_tier
 from .._reply.assembly import Draft, Reply
 
 _TOKEN_LIMITS = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
@@ -43,6 +43,9 @@ class _Delta(Struct, gc=False):
     reasoning: Any = None
     reasoning_details: Any = None
     refusal: Any = None
+    annotations: Any = None
+    images: Any = None  # OpenRouter
+    executed_tools: Any = None  # Groq
 
 
 class _Choice(Struct, gc=False):
@@ -58,6 +61,8 @@ class _Chunk(Struct, gc=False):
     choices: list[_Choice | None] | None = None
     usage: Any = None
     x_groq: Any = None
+    citations: Any = None  # Perplexity and xAI
+    search_results: Any = None
     error: Any = None
 
 
@@ -65,6 +70,12 @@ class _Tier(Struct, gc=False):
     service_tier: Any = None  # in every chunk, but read only from those with usage
 
 
+class _Names(Struct, gc=False):
+    id: Any = None
+    model: Any = None
+
+
+_NAMES = JsonDecoder(_Names)
 _CHUNK = JsonDecoder(_Chunk)
 _TIER = JsonDecoder(_Tier)
 
@@ -79,6 +90,9 @@ class ChatDecoder(Decoder):
         self._latest: Draft | None = None
         self._details: list[dict[str, Any]] = []
         self._refusal: list[str] = []
+        self._tries_for_names = 2  # Azure's first chunk has none
+        self._sources: list[Citation] = []  # they may come before their text
+        self._listed: _Chunk | None = None  # the latest that lists all sources
 
     def whole(self, body: bytes) -> None:
         self._is_whole = True
@@ -91,6 +105,12 @@ class ChatDecoder(Decoder):
             self._finish(None)
             return
         chunk = decode(data, _CHUNK, self.reply.halves)
+        if self._tries_for_names:
+            names = decode(data, _NAMES)
+            self.reply.identify(names.id, names.model)
+            self._tries_for_names = 0 if names.id else self._tries_for_names - 1
+        if chunk.citations or chunk.search_results:
+            self._listed = chunk
         if chunk.x_groq:
             self._usage(_at(chunk.x_groq, "usage"), data)
             if why := _at(chunk.x_groq, "error"):
@@ -122,10 +142,16 @@ class ChatDecoder(Decoder):
                 raise vendor_error(encode(choice.error))
             if choice.finish_reason:
                 self._finish(str(choice.finish_reason).lower())
+        if self._listed and self.reply.finish_reason:
+            self._cite()
 
     def _delta(self, delta: _Delta) -> None:
         if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
             self._reasoning(delta)
+        if delta.executed_tools:
+            for step in delta.executed_tools:
+                if step.get("output") is not None:  # it is told once more when it starts
+                    self.reply.add(VendorBlock("executed_tool", step))
         if content := delta.content:
             if self._details:
                 self._keep_details()
@@ -136,14 +162,48 @@ class ChatDecoder(Decoder):
         if delta.refusal and isinstance(delta.refusal, str):
             self._refusal.append(delta.refusal)
             self.reply.write("text", delta.refusal)
+        if delta.annotations or delta.images:
+            self._attachments(delta)
         if delta.tool_calls:
             self._keep_details()
             for call in delta.tool_calls:
                 if call and (call.function or call.type in (None, "", "function")):
                     self._call(call)
 
+    def _attachments(self, delta: _Delta) -> None:
+        reply = self.reply
+        self._keep_details()
+        for note in delta.annotations if isinstance(delta.annotations, list) else ():
+            if _at(note, "type") == "file":
+                self._cite()
+                reply.add(VendorBlock("annotation", note))
+            else:
+                source = _at(note, "url_citation") or note
+                self._sources.append(citation(*(_at(source, key) for key in ("url", "title", "content"))))
+        if reply.finish_reason or (reply.current and reply.current.kind == "text"):
+            self._cite()
+        for image in delta.images or ():
+            url = _text_of(_at(image, "image_url", "url"))
+            if url.startswith("data:"):
+                label, _, data = url.removeprefix("data:").partition(";base64,")
+                reply.add(File(data, label))
+            elif url:
+                reply.add(File.from_url(url, "image/png"))
+
+    def _cite(self) -> None:
+        if listed := self._listed:
+            # In the order of `citations`, since the text refers to them by number.
+            found = {_at(each, "url"): each for each in listed.search_results or ()}
+            for url in listed.citations or found:
+                each = url if isinstance(url, dict) else found.get(url) or {"url": url}
+                self._sources.append(citation(*(_at(each, key) for key in ("url", "title", "snippet"))))
+        if self._sources:
+            self.reply.cite(self._sources)
+        self._sources, self._listed = [], None
+
     def _finish(self, reason: str | None) -> None:
         self._keep_details()
+        self._cite()
         if reason in _FAILURES:
             raise ProviderError(
                 f"the server gave up on the answer ({reason})", retryable=True, reason="server"

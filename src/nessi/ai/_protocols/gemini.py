@@ -1,6 +1,7 @@
 """Google's generateContent protocol."""
 
 import re
+from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, Unpack
 from urllib.parse import quote
@@ -14,12 +15,21 @@ from .._events import BlockKind
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import File, ToolResultMessage, Usage, service_tier
+from .._messages import (
+    Citation,
+    File,
+    ToolResultMessage,
+    Usage,
+    VendorBlock,
+    citation,
+    media_types,
+    service_tier,
+)
 from .._reply.assembly import Draft, Reply
 from .._request import Options, ResponseFormat
 from .._schemas.vendors import gemini_schema, is_recursive, tool_schema
 from .._tools import vendor_tools, with_usable_choice
-from .chat import UNSIGNED
+from .chat import NO_ANSWER, UNSIGNED
 
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
 _CHOICES = {"none": {"mode": "NONE"}, "required": {"mode": "ANY"}}
@@ -27,6 +37,8 @@ _VENDOR_FORMS: dict[str, dict[str, Any]] = {
     "web_search": {"googleSearch": {}},
     "code_execution": {"codeExecution": {}},
 }
+_IN_RESULTS = ("image/png", "image/jpeg", "image/webp", "application/pdf", "text/plain")
+_GROUNDING = "groundingMetadata"
 _HAS_MINIMAL_LEVEL = re.compile(r"gemini-3(\.[1-6])?-flash")
 
 
@@ -34,7 +46,18 @@ class GenerateContent(HttpProvider):
     messages_key = "contents"
     rules = Rules(
         call_id=r"[a-zA-Z0-9_-]{1,64}",
-        media_types=("image/png", "image/jpeg", "image/webp", "image/heic", "image/heif", "application/pdf"),
+        media_types=(
+            *_IN_RESULTS,
+            "image/heic",
+            "image/heif",
+            "audio/mp3",
+            *media_types("audio/", "video/"),
+            "text/csv",
+            "text/html",
+        ),
+        url_types=("",),
+        url_schemes=("https", "http", "gs"),
+        takes_own_files=True,
         file_limit=100 * MB,
     )
 
@@ -74,6 +97,9 @@ class GenerateContent(HttpProvider):
         tool_config: dict[str, Any] = {}
         if options.tool_choice == "none":
             tools = []  # the mode governs only functions
+        has_both = functions and (tools or (options.extra_body or {}).get("tools"))
+        if has_both and not self._before_gemini_3 and self.name != "vertex":  # Vertex refuses the field
+            tool_config["includeServerSideToolInvocations"] = True
         if functions and (choice := options.tool_choice):
             named = {"mode": "ANY", "allowedFunctionNames": [choice]}
             tool_config["functionCallingConfig"] = _CHOICES.get(choice, named)
@@ -118,6 +144,10 @@ class GenerateContent(HttpProvider):
             elif block.type == "tool_call":
                 part = {"functionCall": {"id": block.id, "name": block.name, "args": block.args}}
                 signature, stand_in = signature or stand_in, None  # only the first call is signed
+            elif block.type == "file":
+                part = _file(block)
+            elif block.type == "vendor" and block.name != _GROUNDING:
+                part = dict(block.data)
             elif block.type == "thinking" and signature:
                 part = {"text": block.thinking, "thought": True}
             else:
@@ -125,16 +155,19 @@ class GenerateContent(HttpProvider):
             if signature:
                 part["thoughtSignature"] = signature
             parts.append(part)
-        return parts
+        return parts or [{"text": NO_ANSWER}]
 
     def _result(self, message: ToolResultMessage, next_turn: list[dict[str, Any]]) -> dict[str, Any]:
-        """Older models take no file inside a result, so theirs are added to `next_turn`."""
+        """Files that the model does not take inside a result are added to `next_turn`."""
         value = message.result
         if not isinstance(value, str) and b'"$ref"' in (text := encode(value)):
             value = text.decode()  # as a key, it would have to name an attached file
         response = {"error" if message.is_error else "output": value}
         result = {"id": message.call_id, "name": message.name, "response": response}
-        if message.files and self._before_gemini_3:
+        if message.files and (
+            self._before_gemini_3
+            or any(each.url or each.media_type not in _IN_RESULTS for each in message.files)
+        ):
             next_turn += {"text": f"Files returned by {message.name}:"}, *map(_file, message.files)
         elif message.files:
             return {"functionResponse": result | {"parts": [_file(file) for file in message.files]}}
@@ -145,6 +178,8 @@ class GenerateContent(HttpProvider):
 
 
 def _file(file: File) -> dict[str, Any]:
+    if file.url:
+        return {"fileData": {"mimeType": file.media_type, "fileUri": file.url}}
     return {"inlineData": {"mimeType": file.media_type, "data": file.data}}
 
 
@@ -183,6 +218,8 @@ class _Candidate(_Wire):
     content: _Content | None = None
     finish_reason: str | None = None
     finish_message: str | None = None
+    grounding_metadata: dict[str, Any] | None = None
+    citation_metadata: dict[str, Any] | None = None
 
 
 class _Usage(_Wire):
@@ -207,6 +244,13 @@ class _Chunk(_Wire):
     error: Any = None
 
 
+class _Names(_Wire):
+    response_id: Any = None
+    model_version: Any = None
+
+
+_NAMES = json.Decoder(_Names)
+_FIELDS = json.Decoder(dict[str, Any])
 _CHUNK = json.Decoder(_Chunk)
 _CHUNKS = json.Decoder(list[Raw])
 _ARGUMENTS = json.Decoder(dict[str, Any] | None)
@@ -221,6 +265,9 @@ class _Decoder(Decoder):
         self._latest: Draft | None = None
         self._arguments: dict[str, Any] = {}
         self._pieces: list[_PartialArgument] = []
+        self._is_first = True
+        self._grounding: dict[str, Any] = {}
+        self._sources: list[Citation] = []  # those that wait for their text
 
     def whole(self, body: bytes) -> None:
         # A relay that loses `alt=sse` gets the stream as one array.
@@ -235,6 +282,9 @@ class _Decoder(Decoder):
         chunk = decode(data, _CHUNK, reply.halves)
         if chunk.error:
             raise vendor_error(data)
+        if self._is_first:
+            self._is_first, names = False, decode(data, _NAMES)
+            reply.identify(names.response_id, names.model_version)
         if (usage := chunk.usage_metadata) and (usage.prompt_token_count or usage.candidates_token_count):
             thoughts = usage.thoughts_token_count or 0
             reply.usage = Usage(
@@ -249,6 +299,7 @@ class _Decoder(Decoder):
         for candidate in chunk.candidates or ():
             if candidate.index:
                 continue
+            others = None
             for part in (candidate.content and candidate.content.parts) or ():
                 if part.function_call:
                     self._function_call(part.function_call, part.thought_signature)
@@ -256,8 +307,30 @@ class _Decoder(Decoder):
                     reply.write("thinking" if part.thought else "text", part.text)
                 elif part.text is not None:
                     self._signed_text("thinking" if part.thought else "text", part)
+                else:
+                    others = others or _other_parts(data)
+                    self._other(next(others))
+            if candidate.grounding_metadata or candidate.citation_metadata:
+                self._grounding |= candidate.grounding_metadata or {}
+                self._sources += _sources(candidate)
+            if self._sources and (
+                candidate.finish_reason or (reply.current and reply.current.kind == "text")
+            ):
+                reply.cite(self._sources)
+                self._sources = []
             if candidate.finish_reason:
+                if self._grounding:  # its queries, and the suggestions that Google wants shown
+                    reply.add(VendorBlock(_GROUNDING, self._grounding))
+                    self._grounding = {}
                 self._finish(candidate.finish_reason, candidate.finish_message)
+
+    def _other(self, part: dict[str, Any]) -> None:
+        names = [name for name, value in part.items() if isinstance(value, dict) and name != "partMetadata"]
+        if "inlineData" in names and not part.get("thought"):
+            given, signature = part["inlineData"], part.get("thoughtSignature")
+            self.reply.add(File(given["data"], given["mimeType"], signature=signature))
+        elif names:
+            self.reply.add(VendorBlock(names[0], part))
 
     def _signed_text(self, kind: BlockKind, part: _Part) -> None:
         """A stream signs its text in a last, empty part. A block holds one signature."""
@@ -307,6 +380,28 @@ class _Decoder(Decoder):
             self.reply.refuse(why)
             if reason in ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE"):
                 raise ProviderError(why, retryable=True, reason=reason.lower())
+
+
+def _other_parts(chunk: bytes) -> Iterator[dict[str, Any]]:
+    """Those that are neither text nor a call, with all their fields."""
+    for candidate in decode(chunk, _FIELDS)["candidates"]:
+        if not candidate.get("index"):
+            parts = (candidate.get("content") or {}).get("parts") or ()
+            yield from (
+                part for part in parts if part.get("text") is None and part.get("functionCall") is None
+            )
+
+
+def _sources(candidate: _Candidate) -> list[Citation]:
+    chunks = (candidate.grounding_metadata or {}).get("groundingChunks") or ()
+    recited = candidate.citation_metadata or {}
+    sources = [each for chunk in chunks for each in chunk.values()]  # under "web", "maps" and so on
+    sources += recited.get("citationSources") or recited.get("citations") or ()
+    return [
+        citation(each.get("uri") or each.get("sourceUri"), each.get("title"), each.get("text"))
+        for each in sources
+        if isinstance(each, dict)
+    ]
 
 
 def _put(arguments: dict[str, Any], json_path: str, pieces: list[_PartialArgument]) -> None:

@@ -149,6 +149,11 @@ class _Shown(Struct):
     capabilities: list[str] | None = None
 
 
+class _Named(Struct):
+    model: Any = None
+
+
+_NAMED = JsonDecoder(_Named)
 _LINE = JsonDecoder(_Line)
 _SHOWN = JsonDecoder(_Shown)
 
@@ -179,6 +184,7 @@ class _Decoder(Decoder):
                 reply.write(draft, arguments if isinstance(arguments, str) else to_json(arguments or {}))
         if line.done:
             reply.done = True
+            reply.identify(None, decode(data, _NAMED).model)
             reply.finish_reason = "max_tokens" if line.done_reason == "length" else "stop"
             if line.prompt_eval_count or line.eval_count:
                 cached = line.prompt_eval_cached_count or 0

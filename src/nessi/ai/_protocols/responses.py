@@ -1,31 +1,53 @@
 """OpenAI's Responses protocol. Nothing is stored at the vendor: each request holds the whole history."""
 
 import re
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Unpack
 
 from msgspec import Raw, Struct, json
 from msgspec.structs import replace
 
 from ..._base.json import decode, encode, to_json
 from ..._base.limits import MB
-from .._errors import vendor_error
+from .._errors import ProviderError, vendor_error
 from .._events import BlockKind
 from .._history.repair import Round, Rules
-from .._http.provider import Decoder, HttpProvider
-from .._messages import File, Text, Thinking, Usage, service_tier
+from .._http.provider import Decoder, HttpProvider, ProviderOptions
+from .._http.service import Host
+from .._messages import (
+    OFFICE,
+    TEXTS,
+    Block,
+    Citation,
+    File,
+    Text,
+    Thinking,
+    Usage,
+    VendorBlock,
+    citation,
+    name_of,
+    service_tier,
+)
 from .._reply.assembly import Draft, Reply
 from .._request import Options, ResponseFormat, result_text
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
 from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
-from .chat import data_url, files_of, format_name, is_object
+from .chat import cache_key, data_url, files_of, format_name, is_object
 from .models import openai_model, sampling
 
 _OPENAI_MODEL = re.compile(r"o\d|gpt-\d")
+_FOR_THE_CLIENT = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call", "custom_tool_call")
+_IMAGE = "image_generation_call"
 
 
 class Responses(HttpProvider):
     messages_key = "input"
-    rules = Rules(call_id=r"[a-zA-Z0-9_-]{1,64}", file_limit=50 * MB * 4 // 3)
+    rules = Rules(call_id=r"[a-zA-Z0-9_-]{1,64}", file_limit=50 * MB * 4 // 3, url_types=("",))
+
+    def __init__(self, model: str, host: Host, **options: Unpack[ProviderOptions]) -> None:
+        super().__init__(model, host, **options)
+        if openai_model(model):
+            self.rules = replace(self.rules, media_types=(*self.rules.media_types, *TEXTS, *OFFICE))
 
     def path(self) -> str:
         return "/responses"
@@ -43,11 +65,16 @@ class Responses(HttpProvider):
         prompt, is_native = options.system_prompt, format and self.supports_format(format)
         if format and not (is_native and _OPENAI_MODEL.match(model)):  # llama.cpp ignores the format
             prompt = schema_prompt(prompt, format.schema)
+        own_tools = vendor_tools(options, self._vendor_forms())
+        include = [] if is_plain else ["reasoning.encrypted_content"]
+        if known and any(tool.get("type") == "code_interpreter" for tool in own_tools):
+            include.append("code_interpreter_call.outputs")  # or the model would not see them again
         return {
             "model": model,
             "stream": self.streams,
             "store": False,
-            "include": None if is_plain else ["reasoning.encrypted_content"],
+            "include": include or None,
+            "prompt_cache_key": cache_key(options) if known else None,
             "temperature": temperature,
             "max_output_tokens": options.max_output_tokens,
             "reasoning": {"effort": effort} | ({"summary": "auto"} if thinks else {}) if effort else None,
@@ -62,7 +89,7 @@ class Responses(HttpProvider):
                 }
                 for tool in options.functions
             ]
-            + vendor_tools(options, self._vendor_forms())
+            + own_tools
             or None,
             "tool_choice": choice
             if choice in (None, "none", "required")
@@ -79,6 +106,7 @@ class Responses(HttpProvider):
 
     def messages(self, round: Round) -> list[Any]:
         items, user = _assistant_items(round), round.user
+        callers = {item.get("call_id"): item["caller"] for item in items if "caller" in item}
         for result in round.results:
             output: Any = result_text(result.result)
             if result.files and _OPENAI_MODEL.match(self.model):
@@ -86,6 +114,8 @@ class Responses(HttpProvider):
             elif result.files:  # llama.cpp refuses them in a result
                 user = files_of(round.results) + round.user
             items.append({"type": "function_call_output", "call_id": result.call_id, "output": output})
+            if callers and result.call_id in callers:
+                items[-1]["caller"] = callers[result.call_id]
         if user:
             only = user[0] if len(user) == 1 else None
             content = only.text if isinstance(only, Text) else [_part(part) for part in user]
@@ -112,7 +142,24 @@ def _part(part: Text | File) -> dict[str, Any]:
     url = data_url(part)
     if part.media_type.startswith("image/"):
         return {"type": "input_image", "image_url": url, "detail": "auto"}
-    return {"type": "input_file", "filename": part.filename or "document.pdf", "file_data": url}
+    if part.url:
+        return {"type": "input_file", "file_url": url}
+    return {"type": "input_file", "filename": name_of(part), "file_data": url}
+
+
+def _awaits_answer(item: dict[str, Any], later: Iterable[Block]) -> bool:
+    """Whether the vendor has left this step to the client. The item cannot go back without an answer."""
+    if item.get("type") == "mcp_approval_request":
+        return True
+    return (item.get("type") in _FOR_THE_CLIENT or item.get("execution") == "client") and not any(
+        block.type == "text"
+        or (
+            block.type == "vendor"
+            and block.name.endswith("_output")
+            and block.data.get("call_id") == item.get("call_id")
+        )
+        for block in later
+    )
 
 
 def _assistant_items(round: Round) -> list[dict[str, Any]]:
@@ -120,16 +167,22 @@ def _assistant_items(round: Round) -> list[dict[str, Any]]:
     items: list[dict[str, Any]] = []
     thoughts: list[Thinking] = []
     reasoned = False
-    for block in round.blocks:
+    for index, block in enumerate(round.blocks):
         if block.type == "thinking":
             thoughts.append(block)
             continue
-        if block.type == "vendor" or block.type == "file":
+        if block.type == "file" or (
+            block.type == "vendor" and _awaits_answer(block.data, round.blocks[index + 1 :])
+        ):
+            thoughts = []
             continue
         if thoughts:
             reasoning = _reasoning_items(thoughts)
             items += reasoning
             reasoned, thoughts = bool(reasoning), []
+        if block.type == "vendor":
+            items.append(block.data)
+            continue
         extra = block.extra
         item_id = extra.get("id") if extra and reasoned else None
         item: dict[str, Any]
@@ -143,8 +196,8 @@ def _assistant_items(round: Round) -> list[dict[str, Any]]:
             item = {"type": "message", "role": "assistant", "content": block.text}
         if item_id:
             item["id"] = item_id
-        if extra and "phase" in extra:
-            item["phase"] = extra["phase"]
+        if extra:
+            item |= {key: extra[key] for key in ("phase", "namespace", "caller") if key in extra}
         items.append(item)
     return items
 
@@ -171,6 +224,7 @@ class _Typed(Struct, gc=False):
 class _Part(Struct, gc=False):
     text: str | None = None
     refusal: str | None = None
+    annotations: Any = None
 
 
 class _Item(Struct, gc=False):
@@ -183,6 +237,8 @@ class _Item(Struct, gc=False):
     summary: list[_Part | str] | None = None
     encrypted_content: str | None = None
     phase: str | None = None
+    namespace: str | None = None
+    caller: dict[str, str | None] | None = None
 
 
 class _Details(Struct, gc=False):
@@ -201,6 +257,8 @@ class _Usage(Struct, gc=False):
 
 
 class _Response(Struct, gc=False):
+    id: Any = None
+    model: Any = None
     status: str | None = None
     output: list[Raw] | None = None
     usage: _Usage | None = None
@@ -232,6 +290,7 @@ _ARGUMENTS = json.Decoder(_Arguments)
 _EVENT = json.Decoder(_Event)
 _RESPONSE = json.Decoder(_Response)
 _TYPED = json.Decoder(_Typed)
+_FIELDS = json.Decoder(dict[str, Any])
 _ITEM = json.Decoder(_Item)
 _KINDS: dict[str, BlockKind] = {"message": "text", "reasoning": "thinking", "function_call": "tool_call"}
 _DELTAS = {  # the type of the item, and its field
@@ -269,6 +328,8 @@ class _Decoder(Decoder):
         reply.expect_think_tags()
         self._after_reasoning = False
         self._refusal: list[str] = []
+        self._vendors: dict[tuple[str, int | None], Draft] = {}  # the items of its own tools
+        self._has_citations = False
 
     def frame(self, data: bytes) -> None:
         if data == b"[DONE]":
@@ -289,11 +350,22 @@ class _Decoder(Decoder):
         elif event.type == "response.output_item.added":
             if item := self._known(event.item):
                 self._add(item, event.output_index)
+            else:
+                self._start_vendors(decode(bytes(event.item), _TYPED).type, event.output_index)
+        elif event.type == "response.output_text.annotation.added":
+            self._cite(
+                [decode(data, _FIELDS).get("annotation")], self._outputs.get(("message", event.output_index))
+            )
+        elif event.type == "response.created" and event.response:
+            fields = decode(bytes(event.response), _FIELDS)
+            self.reply.identify(fields.get("id"), fields.get("model"))
         elif event.type == "response.output_item.done":
             if item := self._known(event.item):
                 self._complete(
                     self._find(item, event.output_index) or self._add(item, event.output_index), item
                 )
+            else:
+                self._keep_vendors(event.item, event.output_index)
         elif event.type in _ENDS:
             response = decode(bytes(event.response), _RESPONSE)
             status = event.type.removeprefix("response.")
@@ -305,16 +377,36 @@ class _Decoder(Decoder):
         self._end(response, response.status)
 
     def _known(self, raw: Raw) -> _Item | None:
-        """None for the vendor's own tools, and the reasoning that led to one cannot go back without it."""
+        """None for the vendor's own items."""
         data = bytes(raw)
-        if decode(data, _TYPED).type in _KINDS:
-            return decode(data, _ITEM)
-        self._after_reasoning = False
-        if draft := self.reply.current:
-            if draft.kind == "thinking":
-                draft.extra = None
-            self.reply.leave(draft)
-        return None
+        return decode(data, _ITEM) if decode(data, _TYPED).type in _KINDS else None
+
+    def _start_vendors(self, type: str, index: int | None) -> Draft:
+        reply = self.reply
+        if type == _IMAGE:  # only a stored one can go back as an item, and its reasoning not without it
+            self._after_reasoning = False
+            if reply.current and reply.current.kind == "thinking":
+                reply.current.extra = None
+        draft = reply.start("file") if type == _IMAGE else reply.start("vendor", None, type)
+        self._vendors[type, index] = draft
+        return draft
+
+    def _keep_vendors(self, raw: Raw, index: int | None) -> None:
+        item = decode(bytes(raw), _FIELDS)
+        if not (type := item.get("type")):
+            return
+        draft = self._vendors.get((type, index))
+        if draft is None or draft.ended:
+            draft = self._start_vendors(type, index)
+        if type != _IMAGE:
+            self.reply.add(VendorBlock(type, item), draft)
+        elif image := item.pop("result", None):
+            self.reply.add(File(image, f"image/{item.get('output_format') or 'png'}", extra=item), draft)
+
+    def _cite(self, annotations: Any, output: _Output | None) -> None:
+        if annotations and isinstance(annotations, list):
+            self._has_citations = True
+            self.reply.cite(map(_citation, annotations), output.draft if output else None)
 
     def _find(self, item: _Item, index: int | None) -> _Output | None:
         output = self._outputs.get((item.type, index))
@@ -376,6 +468,7 @@ class _Decoder(Decoder):
             extra["id"] = item.id
         if item.phase and item.type == "message":
             extra["phase"] = item.phase
+        extra |= _addressing(item)
         draft.extra = extra or None
         output.draft, output.part = draft, part
         output.fields.add(part[0])
@@ -403,6 +496,7 @@ class _Decoder(Decoder):
             assert output.draft
             self._restate(output.draft, _text(item.arguments))
             output.draft.name = output.draft.name or item.name or ""
+            output.draft.extra = (output.draft.extra or {}) | _addressing(item) or None
         elif not output.fields:
             content = [_Part(item.content)] if isinstance(item.content, str) else item.content or ()
             for part in content:
@@ -412,6 +506,9 @@ class _Decoder(Decoder):
                 self._write(
                     output, "summary", index, summary if isinstance(summary, str) else summary.text or ""
                 )
+        if item.type == "message" and isinstance(item.content, list):
+            for part in item.content:
+                self._cite(part.annotations, output)
         if item.phase and item.type == "message" and (draft := output.draft):  # it may be told only now
             draft.extra = (draft.extra or {}) | {"phase": item.phase}
             if draft.block:
@@ -440,17 +537,26 @@ class _Decoder(Decoder):
 
     def _end(self, response: _Response, status: str | None) -> None:
         reply = self.reply
+        reply.identify(response.id, response.model)
         if response.usage:
             reply.usage = _usage(response.usage, response.service_tier)
         if response.error or status in ("failed", "cancelled"):
             raise vendor_error(encode({"error": response.error or f"the response has the status {status}"}))
         streamed = {type for (type, _), output in self._outputs.items() if output.fields}
-        calls = []
+        streamed.update(type for type, _ in self._vendors)
+        calls, is_cited = [], self._has_citations
         for index, raw in enumerate(response.output or ()):
-            if (item := self._known(raw)) is None or (streamed and item.type == "reasoning"):
+            if (item := self._known(raw)) is None:
+                draft = self._vendors.get((type := decode(bytes(raw), _TYPED).type, index))
+                if type not in streamed or (draft and not draft.ended):
+                    self._keep_vendors(raw, index)
+            elif streamed and item.type == "reasoning":
                 continue
-            if item.type not in streamed:
+            elif item.type not in streamed:
                 self._complete(self._add(item, index), item)
+            elif item.type == "message" and not is_cited and isinstance(item.content, list):
+                for part in item.content:
+                    self._cite(part.annotations, self._outputs.get((item.type, index)))
             elif item.type == "function_call":
                 calls.append((index, item))
         self._complete_calls(calls)
@@ -464,7 +570,44 @@ class _Decoder(Decoder):
         elif status == "incomplete" or at_limit:
             reply.finish_reason = "max_tokens"
         elif status in ("completed", "done"):
+            self._refuse_open_steps()
             reply.finish_reason = "stop"
+
+    def _refuse_open_steps(self) -> None:
+        """The vendor waits for something that nessi cannot give, so this reply is no answer."""
+        drafts = self.reply.drafts if self._vendors else []
+        for draft in drafts:
+            if type(step := draft.block) is not VendorBlock:
+                continue
+            later = (
+                each.block or Text("")
+                for each in drafts[draft.index + 1 :]
+                if each.block or each.kind == "text"
+            )
+            if not _awaits_answer(step.data, later):
+                continue
+            if step.name == "mcp_approval_request":
+                raise ProviderError(
+                    f"the vendor asks for approval to call {step.data.get('name')} on the MCP server "
+                    f"{step.data.get('server_label')}, and nessi cannot give it. Connect that server with "
+                    'nessi.mcp, which has approvals, or set "require_approval": "never" in the tool.',
+                    reason="vendor_approval",
+                )
+            raise ProviderError(
+                f"the vendor leaves a {step.name} for the program to run. Offer that as a tool of your own.",
+                reason="unsupported_tool",
+            )
+
+
+def _addressing(item: _Item) -> dict[str, Any]:
+    """What a call that tool search has found, or the vendor's code has made, must take back."""
+    return {key: value for key, value in (("namespace", item.namespace), ("caller", item.caller)) if value}
+
+
+def _citation(note: Any) -> Citation:
+    if not isinstance(note, dict):
+        return Citation()
+    return citation(note.get("url"), note.get("title") or note.get("filename"), note.get("content"))
 
 
 def _text(arguments: object) -> str:

@@ -220,6 +220,13 @@ class Reply:
             if type(draft.block) is Text:
                 draft.block = replace(draft.block, citations=draft.citations)
 
+    def identify(self, response_id: object, model: object) -> None:
+        """Note the vendor's id of the response and its name of the model, where they are given."""
+        if response_id and isinstance(response_id, str):
+            self.response_id = response_id
+        if model and isinstance(model, str):
+            self.response_model = model
+
     def expect_think_tags(self) -> None:
         """Make a thinking block of `<think>…</think>` at the start of the text."""
         self.think_tags = ThinkTags(self)
@@ -287,6 +294,10 @@ class Reply:
                 raise TypeError(
                     f"stream() must yield nessi.ai.StreamEvents such as BlockDelta, not {event!r}."
                 )
+
+    @property
+    def drafts(self) -> Sequence[Draft]:
+        return self._drafts
 
     @property
     def has_output(self) -> bool:

@@ -1,5 +1,7 @@
 from typing import Literal, Unpack
 
+from msgspec.structs import replace
+
 from .._http.provider import HttpProvider, ProviderOptions
 from .._http.service import Host
 from .._protocols.chat import ChatCompletions, Dialect
@@ -17,6 +19,7 @@ HOST = Host(
     ),
 )
 DIALECT = Dialect(max_tokens="max_completion_tokens", strict=True, obeys_choice=True)
+_OWN_DIALECT = replace(DIALECT, audio_models="audio", cache_key_models=r"^(ft:)?(o\d|(chat)?gpt-(?!oss))")
 
 
 def openai(
@@ -26,5 +29,5 @@ def openai(
     if api not in ("responses", "chat"):
         raise ValueError(f'api must be "responses" or "chat", not {api!r}.')
     if api == "chat":
-        return ChatCompletions(model, HOST, DIALECT, **options)
+        return ChatCompletions(model, HOST, _OWN_DIALECT, **options)
     return Responses(model, HOST, **options)

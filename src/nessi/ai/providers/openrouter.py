@@ -2,12 +2,16 @@ from typing import Unpack
 
 from .._http.provider import HttpProvider, ProviderOptions
 from .._http.service import Host
+from .._messages import media_types
 from .._protocols.chat import ChatCompletions, Dialect
 
 _HOST = Host("openrouter", "https://openrouter.ai/api/v1", ("OPENROUTER_API_KEY",))
 _DIALECT = Dialect(
     effort=lambda effort: {"reasoning": {"effort": effort}},
     maps_options=True,
+    media_types=(*Dialect().media_types, *media_types("video/")),
+    url_types=("image/", "video/", "application/pdf"),
+    audio_models="",
     strict=True,
     obeys_choice=True,
     vendor_forms={"web_search": {"type": "openrouter:web_search"}},
