@@ -40,7 +40,7 @@ LONGEST_WAIT = 60
 _PATIENCE = 75  # seconds without an answer to anyone; most limits are counted by the minute
 _PATIENCE_WITH_OPEN_REPLIES = 600
 _EXCUSES = 20  # so that a request which alone is refused every time still ends
-_FIRST_PACE, _SLOWEST_PACE = 20.0, 1.0  # requests a second
+_SLOWEST_PACE, _FIRST_PACE, _FAST_PACE = 5.0, 20.0, 150.0  # requests a second
 _TIMER_SLACK = 0.02  # timers are late and coarse, so a fast pace needs to catch up
 
 
@@ -73,6 +73,7 @@ class _Gate:
         self.running: dict[Throttle, float] = {}
         self.served_at = self.stalled_at = self.refused_at = self.opens_at = self.next_at = -inf
         self.pace: float | None = None
+        self.refused_pace = inf
         self.holds = 0
         self.holds_in_a_row = 0
 
@@ -82,14 +83,12 @@ class _Gate:
             if sent_at < self.opens_at:  # it was under way when the last hold began, and tells nothing new
                 return
             if not self.holds_in_a_row:
-                self.stalled_at = now
-            wait = backoff(self.holds_in_a_row)
-            if retry_after is not None and not (
-                is_excused and self.holds_in_a_row > 2 and wait > retry_after
-            ):
-                wait = retry_after  # unless the server's word has failed three times
+                self.stalled_at, self.refused_pace = now, self.pace or inf
+                self.pace = _FIRST_PACE if self.pace is None else max(self.pace / 2, _SLOWEST_PACE)
+            wait = backoff(self.holds_in_a_row) if retry_after is None else retry_after
+            if is_excused and self.holds_in_a_row >= 3:  # the server's word has failed three times
+                wait = max(wait, backoff(self.holds_in_a_row - 3))
             self.opens_at = self.next_at = now + wait
-            self.pace = _FIRST_PACE if self.pace is None else max(self.pace / 2, _SLOWEST_PACE)
             self.holds += 1
             self.holds_in_a_row += 1
 
@@ -99,7 +98,9 @@ class _Gate:
             slot = max(self.next_at, monotonic() - _TIMER_SLACK)
             if self.pace:
                 self.next_at = slot + 1 / self.pace
-                self.pace += 1
+                # A slow pace always grows quickly, or 429s that come by chance would bring it to a crawl.
+                is_near_limit = max(0.6 * self.refused_pace, _FAST_PACE) < self.pace < self.refused_pace
+                self.pace += 0.125 if is_near_limit else 1
             return slot
 
 
@@ -125,7 +126,8 @@ class Throttle:
         if gate.pace is None or not self._retries:
             return
         if not gate.queues and monotonic() > max(gate.refused_at, gate.opens_at) + _PATIENCE:
-            gate.pace, gate.holds_in_a_row = None, 0
+            with gate.lock:
+                gate.pace, gate.holds_in_a_row = None, 0
             return
         self._has_company |= bool(gate.queues or gate.running)
         async with gate.queues.here():
