@@ -17,6 +17,7 @@ from ._events import (
     StreamEvent,
     UsageEvent,
 )
+from ._from_openai import from_openai
 from ._history.repair import Round, Rules, repair
 from ._http.framing import Lines, ServerSentEvents
 from ._http.provider import Decoder, HttpProvider, ProviderOptions, aclose
@@ -57,6 +58,7 @@ from ._request import (
     web_search,
 )
 from .providers._fallback import fallback
+from .providers._limited import limited
 from .providers._registry import provider
 from .providers.anthropic import anthropic
 from .providers.gemini import gemini
@@ -135,7 +137,9 @@ __all__ = [
     "estimate_tokens",
     "fallback",
     "from_json",
+    "from_openai",
     "gemini",
+    "limited",
     "local",
     "mistral",
     "needs_extra",

@@ -109,10 +109,17 @@ class WritingProvider(Provider):
 
 
 class Wrapper(WritingProvider):
-    """A provider in front of another, whose name, rates, window and formats it has. Override `send`."""
+    """A provider in front of another, whose name, address, rates, window and formats it has. Override `send`."""
 
-    def __init__(self, provider: Provider) -> None:
+    def __init__(self, provider: Provider | str) -> None:
+        if isinstance(provider, str):
+            from .. import ai  # the package knows the vendors, and is built on this module
+
+            provider = ai.provider(provider)
+        if not isinstance(provider, Provider):
+            raise TypeError(f'Pass a provider or a "name:model" string, not {type(provider).__name__}.')
         self.provider = provider
+        self.base_url = str(getattr(provider, "base_url", ""))
         self.name, self.model, self.rates = provider.name, provider.model, provider.rates
 
     @cached_property
