@@ -30,6 +30,10 @@ class Ticket(BaseModel):
     order_number: str | None = None
 
 
+def make_agent(model: nessi.ai.Provider | str) -> nessi.Agent:
+    return nessi.Agent(model, system_prompt=PROMPT, temperature=0, max_output_tokens=1000)
+
+
 async def extract_all(
     agent: nessi.Agent,
     lines: Sequence[tuple[int, str]],
@@ -64,7 +68,7 @@ def main() -> int:
     if options.workers < 1:
         parser.error("--workers must be at least 1")
     try:
-        agent = nessi.Agent(options.model, system_prompt=PROMPT, temperature=0, max_output_tokens=1000)
+        agent = make_agent(options.model)
         text = options.file.read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         parser.error(str(error))

@@ -10,11 +10,12 @@ from asyncio.subprocess import PIPE
 import pytest
 
 import nessi
-from nessi.testing import Scripted
+from nessi.testing import Recorded, Scripted
 from tests.support.outside import ROOT
 from tests.support.server import Response, Server
 
 CODER = runpy.run_path(str(ROOT / "examples" / "coder.py"))
+EXTRACT = runpy.run_path(str(ROOT / "examples" / "extract.py"))
 
 
 def ollama_says(text="", **call):
@@ -53,6 +54,21 @@ async def test_extract_prints_a_record_for_each_line_and_goes_on_after_a_failure
     assert process.returncode == 1
 
 
+async def test_extract_makes_tickets_of_a_real_models_recorded_replies():
+    """The model is SmolLM2 on llama.cpp. To record anew, delete the file and set NESSI_TEST_LLAMA_URL."""
+    url = os.getenv("NESSI_TEST_LLAMA_URL")
+    live = nessi.ai.openai_compatible("smollm2", base_url=f"{url}/v1") if url else None
+    agent = EXTRACT["make_agent"](Recorded(ROOT / "tests" / "recordings" / "extract.json", live))
+    lines = ["I was charged twice for order A-1042.", "My parcel has not arrived.", "The kettle leaks."]
+    records = []
+    usage = await EXTRACT["extract_all"](agent, list(enumerate(lines, 1)), records.append, workers=3)
+    tickets = {record["line"]: record["ticket"] for record in records}
+    assert tickets.keys() == {1, 2, 3}
+    assert tickets[1]["topic"] == "billing" and "A-1042" in tickets[1]["summary"]
+    assert "arrived" in tickets[2]["summary"] and "kettle" in tickets[3]["summary"]
+    assert usage.total > 0 and not usage.estimated
+
+
 @pytest.mark.parametrize(("typed", "runs"), [(b"y\n", True), (b"no\n", False), (b"", False)])
 async def test_coder_runs_a_command_only_after_a_yes(tmp_path, typed, runs):
     command = ollama_says(name="run_command", arguments={"command": "echo hi | tee made"})
@@ -75,7 +91,9 @@ async def close_input(process):
 async def test_coder_is_steered_by_a_typed_line_and_ends_with_its_input_open(tmp_path):
     def answer(request):
         steered = any(message["content"] == "Use tabs." for message in request.json["messages"])
-        return ollama_says("Tabs it is.") if steered else ollama_says(name="list_files", arguments={})
+        reply = ollama_says("Tabs it is.") if steered else ollama_says(name="list_files", arguments={})
+        reply.chunks.insert(0, 0.2)  # or all turns could be used up before the keyboard's thread has run
+        return reply
 
     async with Server(answer) as server:
         process = await start("coder.py", server, tmp_path, "Go.")
