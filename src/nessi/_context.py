@@ -105,7 +105,13 @@ class ToolContext(Generic[Deps]):
     ) -> LoopEnd[T]: ...
     @overload
     async def run(
-        self, agent: "Agent[Any, T]", input: "Input", *, tool_choice: str | None = ...
+        self,
+        agent: "Agent[Any, T]",
+        input: "Input",
+        *,
+        check: "Callable[[LoopContext[Any], T], MaybeAwaitable[str | None]] | None" = ...,
+        output_retries: int = ...,
+        tool_choice: str | None = ...,
     ) -> LoopEnd[T]: ...
     async def run(self, agent: object, input: object, **options: object) -> LoopEnd:
         """Run a sub-agent to its end, as durably as this loop. Raises `LoopError` unless it stops with an answer."""

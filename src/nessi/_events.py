@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 else:
     Output = TypeVar("Output", covariant=True)
 
+_MaybeNone: TypeAlias = Any  # type checkers cannot tell from `reason="stop"` that there is an output
+
 EndReason: TypeAlias = Literal[
     "stop", "paused", "aborted", "max_turns", "no_credits", "context_overflow", "error"
 ]
@@ -130,8 +132,8 @@ class LoopEnd(BaseEvent, Generic[Output], frozen=True, tag="loop_end"):
     undelivered: Sequence[str]
     error: Issue | None = None
     """The issue that ended the loop, if one did."""
-    output: Output | None = None
-    """After a `stop`: the typed answer, or the result of a tool that has `ends_loop`."""
+    output: Output | _MaybeNone = None
+    """After a `stop`: the typed answer, or the result of a tool that has `ends_loop`. Otherwise None."""
 
 
 EarlierEvent: TypeAlias = (

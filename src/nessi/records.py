@@ -86,6 +86,8 @@ class Asked(_Record, tag="asked"):
     position: int
     """0 for what a call needs before it starts; a running tool's questions count from 1."""
     request: ToolActionRequest
+    middleware: int = 0
+    """For a client tool: how many `call` hooks its result must pass."""
 
 
 class Answered(_Record, tag="answered"):

@@ -225,7 +225,8 @@ class Calls:
     async def _ask(self, open_call: OpenCall, position: int, request: ToolActionRequest) -> None:
         asked = open_call.asked.get(position)
         if not asked or asked.request.call_id != request.call_id:
-            await self._journal.write(Asked(open_call.call.id, position, request))
+            hooks = len(self._speaker.hooks.call) if request.kind == "client_tool" else 0
+            await self._journal.write(Asked(open_call.call.id, position, request, hooks))
         self._reporter.emit(detached(open_call.asked[position].request))
 
     async def _time_client(self, each: _Announced, timeout: float) -> None:

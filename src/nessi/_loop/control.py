@@ -8,10 +8,13 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Container
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from .._base.sync import call_on, resolve
 from .._events import Answer, EndReason, Steer
+
+if TYPE_CHECKING:
+    from .speaker import Speaker
 
 Ending: TypeAlias = EndReason | Literal["cancelled"]
 
@@ -40,10 +43,14 @@ class Control:
         if outer:
             outer._inner.add(self)
         self.on_request = on_request
-        self.stopping: Literal["aborted", "cancelled"] | None = None
+        self.stopping: Literal["aborted", "cancelled"] | None = outer.stopping if outer else None
         self._pausing = False
         self.answers: deque[tuple[Answer, bool]] = deque()
         """Each with whether its call was known when it came, so that none is kept for a later call."""
+        self.held: list[Answer] = outer.held if outer else []
+        """Answers that a sub-agent must look at first, until it has started again."""
+        self.askers: dict[str, Speaker] = outer.askers if outer else {}
+        """Who made each call of a sub-agent. These two are shared by the whole tree."""
         self.known_calls: Container[str] | None = None
         self.steering: list[Steer] = []
         self._closed = False
@@ -79,6 +86,8 @@ class Control:
         self.stopping = "aborted" if self.stopping == "aborted" else how
         if self._task:
             call_on(self._task.get_loop(), self._interrupt)
+        for each in self._inner.copy():  # at once, or a sub-agent could still start a call
+            each.stop(how)
 
     def notify(self) -> None:
         self._has_news = True

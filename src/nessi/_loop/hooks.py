@@ -16,6 +16,7 @@ from .._base.json import copy_json, decode, encode, to_json
 from .._context import LoopContext
 from .._errors import Blocked, ToolError, logger
 from .._middleware import Middleware
+from .._tools.definition import Toolset
 from .._tools.invoke import crashed
 from .._tools.results import Outcome, failure
 from .._tools.values import normalise
@@ -26,15 +27,18 @@ from ..ai import (
     BlockEnd,
     BlockStart,
     File,
+    Issue,
+    IssueEvent,
     NessiError,
     Request,
+    Retry,
     StreamEvent,
     ToolCall,
     ToolResultMessage,
     UserMessage,
     result_text,
 )
-from ..ai._for_loops import Scope
+from ..ai._for_loops import REJECTED_CALL, Scope
 from .input import checked_input
 
 T = TypeVar("T", UserMessage, Request, AssistantMessage)
@@ -111,6 +115,25 @@ async def vetted_reply(
 
 
 _BLOCKS = msgspec.json.Decoder(list[Block])
+
+
+def without_reply(events: Iterable[StreamEvent], tools: Toolset) -> list[StreamEvent]:
+    """The events of a request that may be shown before `reply` has returned."""
+    return [
+        replace(event, issue=unquoted(event.issue, tools)) if isinstance(event, IssueEvent | Retry) else event
+        for event in events
+        if not isinstance(event, BlockStart | BlockDelta | BlockEnd)
+    ]
+
+
+def unquoted(issue: Issue, tools: Toolset) -> Issue:
+    """A refusal and a malformed call are not in the message that `reply` gets, so the model's words in them go."""
+    if issue.reason == "refusal":
+        return replace(issue, message="The model declined to answer.")
+    if issue.kind not in REJECTED_CALL:
+        return issue
+    text = "The call's arguments are invalid." if issue.reason == "invalid_arguments" else issue.message
+    return replace(issue, message=text, name=issue.name if issue.name in tools.by_name else None)
 
 
 def block_events(message: AssistantMessage, scope: Scope) -> Iterator[StreamEvent]:

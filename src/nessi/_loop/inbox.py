@@ -1,4 +1,7 @@
-"""Storing what the application sends to a running loop: answers and steering. The first stored answer wins."""
+"""Storing what the application sends to a running loop: answers and steering. The first stored answer wins.
+
+An edit or a client's result for a sub-agent is looked at with that agent's tools and middleware, before it is stored.
+"""
 
 from contextlib import suppress
 
@@ -31,21 +34,49 @@ class Inbox:
         self._reporter = reporter
         self._team = team
 
-    async def store_answers(self) -> None:
+    async def store_answers(self, *, is_last: bool = False) -> None:
         answers = self._control.answers
+        if self._reporter.via or is_last:
+            self._take_held()
         while answers:
             answer, was_known = answers[0]
-            problem = await self._store_answer(answer) if was_known else unmatched(answer)
+            problem = await self._store_answer(answer, is_last) if was_known else unmatched(answer)
             answers.popleft()
             if problem:
                 self._reporter.report(problem)
 
-    async def _store_answer(self, answer: Answer) -> Issue | None:
-        speaker = self._team.speaker
+    def _take_held(self) -> None:
+        """A sub-agent takes those for its own calls, and the outermost loop what is left at its end."""
+        control, open_calls = self._control, self._journal.conversation.open_calls
+        control.askers.update(dict.fromkeys(open_calls, self._team.speaker))
+        own = {request.call_id for each in open_calls.values() for request in each.pending}
+        for answer in reversed(control.held.copy()):
+            if answer.call_id in own or not self._reporter.via:
+                control.answers.appendleft((answer, True))
+        control.held[:] = [each for each in control.held if self._reporter.via and each.call_id not in own]
+
+    async def _store_answer(self, answer: Answer, is_last: bool) -> Issue | None:
+        speaker, held = self._team.speaker, self._control.held
         for path, open_call in self._journal.conversation.all_open_calls():
             tool = None if path else speaker.tools.by_name.get(open_call.call.name)
             if not open_call.takes(answer, tool.is_client if tool else None):
                 continue
+            if path and (asker := self._control.askers.get(open_call.call.id)):
+                speaker, tool = asker, asker.tools.by_name.get(open_call.call.name)
+            elif path:
+                is_result = isinstance(answer, ToolResult)
+                lacks_hooks = is_result and any(
+                    each.middleware > len(speaker.hooks.call) for each in open_call.asked.values()
+                )
+                is_edit = getattr(answer, "args", None) is not None
+                if not is_last and (
+                    lacks_hooks or is_edit or any(each.call_id == answer.call_id for each in held)
+                ):
+                    held.append(answer)
+                    return None
+                if lacks_hooks:
+                    text = "The loop ended before the sub-agent's middleware saw this result. Push it again."
+                    return replace(unmatched(answer), message=text)
             if isinstance(answer, ToolResult):
                 answer = await self._vetted_result(speaker, open_call, answer)
             elif tool and answer.approved and answer.args is not None:

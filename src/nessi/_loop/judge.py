@@ -36,7 +36,7 @@ class Judge:
     async def has_answer(self, speaker: Speaker) -> bool:
         conversation, loop, goal = self._journal.conversation, self._loop, speaker.goal
         if loop.result:
-            self.data, self.value = loop.result.result, typed_result(speaker.tools, loop.result)
+            self.data, self.value = loop.result.result, typed_result(self._author(speaker).tools, loop.result)
             return True
         if goal is None:
             return conversation.answered
@@ -58,6 +58,7 @@ class Judge:
 
     def replay(self, speaker: Speaker, stored: object) -> object:
         """The output of a loop that has stopped. It is validated again, but not checked."""
+        speaker = self._author(speaker)
         loop, goal = self._loop, speaker.goal
         if loop.result:
             return typed_result(speaker.tools, loop.result)
@@ -73,6 +74,11 @@ class Judge:
                 text = f"This loop has ended with an answer that does not fit this output: {error}"
         self._reporter.report(Issue("provider_error", text, reason="invalid_output"))
         raise Ended("error")
+
+    def _author(self, speaker: Speaker) -> Speaker:
+        """Of the loop's last reply. Another member of the team may have the conversation by now."""
+        message = self._loop.turns[-1].message if self._loop.turns else None
+        return speaker.team.member(message.agent_id) if message else speaker
 
     async def _accept(self, goal: Goal, speaker: Speaker) -> None:
         data = goal.candidate(self._loop.turns[-1], with_tools=speaker.has_tools)

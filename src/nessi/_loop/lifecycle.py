@@ -281,7 +281,7 @@ class Answering(Lifecycle):
                 reporter, reporter.catch_up()
             )  # to see whether the reader stays for `undelivered`
         reason = await self._guarded(reporter, requests.pay(), reason)
-        if journal.usable and (control.answers or control.steering):
+        if journal.usable and (control.answers or control.held or control.steering):
             reason = await self._guarded(reporter, self._store_last_words(inbox), reason)
         if control.stopping == "aborted" and reason in ("paused", "cancelled"):
             reason = "aborted"
@@ -295,7 +295,7 @@ class Answering(Lifecycle):
         return self._end_of(reporter, loop, reason, undelivered, judge.value)
 
     async def _store_last_words(self, inbox: Inbox) -> None:
-        await inbox.store_answers()
+        await inbox.store_answers(is_last=True)
         if self.control.stopping == "cancelled":  # nobody will read `undelivered`
             await inbox.store_steering()
 

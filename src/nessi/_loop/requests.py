@@ -17,9 +17,6 @@ from .._observe import RequestStep, observed
 from .._output.partial import PartialOutput
 from ..ai import (
     AssistantMessage,
-    BlockDelta,
-    BlockEnd,
-    BlockStart,
     Completion,
     Issue,
     Outlet,
@@ -31,12 +28,11 @@ from ..ai import (
 )
 from ..ai._for_loops import Memo, Purse, Search, Send
 from .control import Control, Ended
-from .hooks import block_events, passed_through, vetted_reply
+from .hooks import block_events, passed_through, unquoted, vetted_reply, without_reply
 from .reporter import Reporter
 from .speaker import Speaker
 
 _purses: weakref.WeakValueDictionary[int, Purse] = weakref.WeakValueDictionary()
-_BLOCK_EVENTS = (BlockStart, BlockDelta, BlockEnd)
 
 
 class Exchange(Struct):
@@ -100,7 +96,7 @@ class Requests:
             return self._wait_for_reader(caught_up) if caught_up else None
 
         def hold(events: list[StreamEvent]) -> Awaitable[None] | None:
-            return show([event for event in events if not isinstance(event, _BLOCK_EVENTS)])
+            return show(without_reply(events, speaker.tools))
 
         outlet = Outlet(
             hold if is_held else show,
@@ -116,7 +112,7 @@ class Requests:
             if is_held:
                 await self._vet_reply(speaker, exchange)
                 kept = block_events(exchange.message, scope) if exchange.message and is_read else ()
-                events = [*kept, *(event for event in events if not isinstance(event, _BLOCK_EVENTS))]
+                events = [*kept, *without_reply(events, speaker.tools)]
             step.message = exchange.message
         self._reporter.channel.put(output.among(events) if output else events)
         return exchange
@@ -133,15 +129,18 @@ class Requests:
     async def _vetted(self, speaker: Speaker, request: Request) -> Request:
         if not speaker.hooks.request:
             return request
-        own = request.replace(messages=list(request.messages))
-        return await self._reporter.consult(
-            "middleware", passed_through, speaker.hooks.request, speaker.context(), own
+        lent = request.replace(messages=speaker.loans.lend(request.messages))
+        vetted: Request = await self._reporter.consult(
+            "middleware", passed_through, speaker.hooks.request, speaker.context(), lent
         )
+        return vetted.replace(messages=speaker.loans.take_back(vetted.messages))
 
     async def _vet_reply(self, speaker: Speaker, exchange: Exchange) -> None:
         message, exchange.message = exchange.message, None
-        if exchange.completion and exchange.completion.refusal:  # which may repeat the reply's text
-            exchange.completion = replace(exchange.completion, refusal=None)
+        exchange.issues = [unquoted(issue, speaker.tools) for issue in exchange.issues]
+        if completion := exchange.completion:
+            issues = [unquoted(issue, speaker.tools) for issue in completion.issues]
+            exchange.completion = replace(completion, refusal=None, issues=issues)
         if message:
             try:
                 exchange.message = await self._reporter.consult_hooks(

@@ -10,6 +10,7 @@ from .._output.goal import Goal
 from .._tools.definition import Toolset
 from ..ai import NessiError, Options, Request
 from .hooks import Hooks
+from .loans import Loans
 from .reporter import Reporter
 from .settings import LoopOptions, Prompt, Settings
 
@@ -39,7 +40,9 @@ class Team:
     def speaker(self) -> "Speaker":
         """Open calls stay with the agent that made them, also after it has handed over."""
         conversation = self.conversation
-        agent_id = conversation.caller_id if conversation.open_calls else conversation.agent_id
+        return self.member(conversation.caller_id if conversation.open_calls else conversation.agent_id)
+
+    def member(self, agent_id: str | None) -> "Speaker":
         agent = self.leader.members.get(agent_id or "", self.leader)
         if agent.agent_id not in self._speakers:
             self._speakers[agent.agent_id] = Speaker(agent, self)
@@ -50,6 +53,7 @@ class Speaker:
     def __init__(self, agent: Settings, team: Team) -> None:
         leader, options, provider = team.leader, team.options, agent.provider
         self.agent = agent
+        self.team = team
         self.options = options
         self.hooks = team.hooks if agent is leader else team.hooks + agent.hooks
         self.signature = agent.agent_id if team.signs_replies else None
@@ -57,6 +61,7 @@ class Speaker:
         self.view = View(
             team.conversation, team.loop_id, f"{provider.name}:{provider.model}", agent.max_tool_result_chars
         )
+        self.loans = Loans()
         self._conversation = team.conversation
         self._loop_id = team.loop_id
         self._hand_overs = [tool for id, tool in leader.hand_overs.items() if id != agent.agent_id]
@@ -99,13 +104,23 @@ class Speaker:
             conversation=self._conversation.key,
             system_prompt=prompt,
             tools=self.tools.specs,
-            tool_choice=self.options.get("tool_choice", agent.tool_choice) if is_first else None,
+            tool_choice=self._tool_choice(reporter) if is_first else None,
             response_format=format,
             temperature=agent.temperature,
             max_output_tokens=agent.max_output_tokens,
             reasoning_effort=agent.reasoning_effort,
             extra_body=agent.extra_body,
         )
+
+    def _tool_choice(self, reporter: Reporter) -> str | None:
+        choice = self.options.get("tool_choice", self.agent.tool_choice)
+        names = [spec.name for spec in self.tools.specs]
+        if choice in (None, "auto", "required", "none", *names):
+            return choice
+        if "tool_choice" in self.options and self.agent is not self.team.leader:
+            return None  # it was meant for the agent that has handed over
+        text = f"it names {choice!r}, but the tools are: {', '.join(names) or 'none'}."
+        raise reporter.fail(NessiError(text), "tool_choice")
 
     async def _written_prompt(self, write: Prompt) -> str | None:
         prompt = await settled(write(self.context()))

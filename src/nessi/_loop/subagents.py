@@ -1,22 +1,24 @@
 """Loops inside a running tool. Each is an ordinary loop whose records go into its caller's log.
 
-So it is as durable as its caller: when the tool starts again, a run that had ended is replayed and one that had
-not goes on. A run that pauses is parked, which lets its caller pause too, and goes on when an answer is stored.
+So it is as durable as its caller: when the tool starts again, a run that had ended or failed is replayed and
+any other goes on. A run that pauses is parked, which lets its caller pause too, and goes on when an answer is stored.
 """
 
 import asyncio
+import copy
 import hashlib
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from .._base.json import encode
 from .._base.sync import finished, resolve
-from .._errors import ToolError
+from .._errors import LoopError, ToolError
 from .._events import Event, LoopEnd, SubAgentEvent, ToolActionRequest
 from .._log.conversation import Conversation
 from .._log.journal import Journal
-from ..ai import ToolCall, UserMessage
+from ..ai import IssueEvent, ToolCall, UserMessage
 from ..ai._for_loops import Scope
 from .channel import Channel
 from .control import CANNOT_WAIT, Control
@@ -45,7 +47,7 @@ class Outer(NamedTuple):
 
 
 class Relay(Channel):
-    """Passes an inner loop's events to the outer one's reader: requests as they are, and the others wrapped."""
+    """Passes an inner loop's events to the outer one's reader: wrapped, but for requests and refused answers."""
 
     def __init__(self, call: ToolCall, reporter: Reporter, control: Control) -> None:
         self.closed = False
@@ -53,14 +55,24 @@ class Relay(Channel):
         self._call = call
         self._reporter = reporter
         self._control = control
+        self._shown: set[str | None] = set()
+        """A run that was parked repeats its open requests, which must not make a client run a tool twice."""
 
     def put(self, events: Iterable[Event], *, last: bool = False) -> bool:
         passed: list[Event] = []
         for event in () if self.closed else events:
             if type(event) is ToolActionRequest:
                 self._control.notify()  # the tool's clock stops
-                passed.append(event)
+                if event.call_id not in self._shown:
+                    self._shown.add(event.call_id)
+                    passed.append(event)
+            elif type(event) is IssueEvent and event.issue.reason in ("invalid_edit", "unmatched_answer"):
+                if event.issue.reason == "invalid_edit":
+                    self._shown.discard(event.issue.call_id)
+                self._reporter.report(event.issue)
             elif self.has_reader:
+                if type(event) is LoopEnd:  # the tool gets this output too
+                    event = replace(event, output=copy.deepcopy(event.output))
                 passed.append(SubAgentEvent(self._call.id, self._call.name, event, **self._reporter.scope))
         return self._reporter.channel.put(passed)
 
@@ -97,7 +109,13 @@ class SubAgents:
         self._journal = journal
         self._control = control
         self._reporter = reporter
-        self._positions = itertools.count(1)
+        self._earlier: dict[str, list[int]] = {}
+        """The positions of the runs from before the tool started again, by task."""
+        runs = journal.conversation.inner.get(call.id, {})
+        for position, run in sorted(runs.items()):
+            if run.latest:
+                self._earlier.setdefault(run.latest.id.rpartition("_")[2], []).append(position)
+        self._last_position = max(runs, default=0)
         self._runs: set[asyncio.Task[LoopEnd]] = set()
         self._parked: dict[asyncio.Future[None], Callable[[], bool]] = {}
 
@@ -115,7 +133,14 @@ class SubAgents:
     async def run(self, agent: Settings, input: UserMessage, options: LoopOptions) -> LoopEnd:
         if len(self._reporter.via) >= MAX_DEPTH:
             raise ToolError(f"Sub-agents can be nested only {MAX_DEPTH} deep. Do this task yourself.")
-        task = asyncio.create_task(self._until_ended(agent, input, options, next(self._positions)))
+        # Found by its task, since runs that go side by side may begin in another order after a restart.
+        wording = hashlib.sha256(encode((agent.agent_id, input))).hexdigest()[:12]
+        if earlier := self._earlier.get(wording):
+            position = earlier.pop(0)
+        else:
+            position = self._last_position = self._last_position + 1
+        options = options | LoopOptions(loop_id=f"{self._call.id}_r{position}_{wording}")
+        task = asyncio.create_task(self._until_ended(agent, input, options, position))
         self._runs.add(task)
         task.add_done_callback(self._runs.discard)
         return await task
@@ -131,13 +156,12 @@ class SubAgents:
     ) -> LoopEnd:
         from .lifecycle import Answering
 
-        # The id depends on the task, so that a restarted tool is never given the answer to another one.
-        wording = hashlib.sha256(encode((agent.agent_id, input))).hexdigest()[:12]
         outer, reporter = self._speaker.options, self._reporter
         shared = LoopOptions(deps=outer.get("deps"), credits=outer.get("credits"), store=outer.get("store"))
-        options = shared | options | LoopOptions(loop_id=f"{self._call.id}_r{position}_{wording}")
+        options = shared | options
         while True:
             journal = self._journal.inside(self._call.id, position)
+            _raise_if_failed(journal.conversation)
             answers = journal.conversation.answer_count
             control = Control(None, self._control, follows_pause=self._can_restart)
             via = [*reporter.via, self._call.id]
@@ -148,6 +172,8 @@ class SubAgents:
                 Outer(journal, control, self.relay, self._speaker.hooks, reporter.outermost, via),
             )
             end = await self._stretch(life)
+            if self._control.stopping and end.reason != "stop":
+                await asyncio.Event().wait()  # the tool is about to be cancelled, and must not see a failure
             if end.reason == "stop":
                 return end
             if end.reason != "paused":
@@ -177,3 +203,12 @@ class SubAgents:
             await future
         finally:
             self._parked.pop(future, None)
+
+
+def _raise_if_failed(conversation: Conversation) -> None:
+    """The tool may have acted on that failure, so it gets the same again."""
+    if (loop := conversation.latest) and loop.reason in ("error", "context_overflow", "no_credits"):
+        end = conversation.end_of(
+            loop, loop.reason, [], Scope(agent_id=conversation.agent_id, loop_id=loop.id)
+        )
+        raise LoopError(f"The loop ended with {end.reason}. {end.error.message if end.error else ''}", end)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from .._base.json import encode
 from .._events import Event, OutputDelta
 from ..ai import BlockDelta, BlockEnd, BlockStart, StreamEvent
 from ..ai._for_loops import Scope
@@ -32,7 +33,7 @@ class PartialOutput:
         self._parts: list[str] = []
         self._size = self._parsed_size = self._due_size = 0
         self._due_time = 0.0
-        self._last: object = None
+        self._last = b""  # as JSON, since the reader may change what it was given
 
     def among(self, events: Iterable[StreamEvent]) -> list[Event]:
         """The events, with ours in their places."""
@@ -75,7 +76,7 @@ class PartialOutput:
         now = time.perf_counter()
         self._due_time = now + max(_LEAST_SECONDS, 50 * (now - started))
         partial = self._type.unwrapped(partial)
-        if partial in (None, {}) or partial == self._last:
+        if partial in (None, {}) or (written := encode(partial)) == self._last:
             return []
-        self._last = partial
+        self._last = written
         return [OutputDelta(partial, **self._scope)]
