@@ -47,6 +47,7 @@ from ._log.snapshot import Snapshot, State, StoredCall, StoredLoop
 from ._log.store import MemoryStore, Store
 from ._loop.handle import Loop
 from ._loop.input import Input, checked_answer, checked_input
+from ._loop.servers import opened
 from ._loop.settings import CompactionContext, Summary
 from ._loop.summarize import summarize
 from ._middleware import Middleware
@@ -169,6 +170,7 @@ __all__ = [
     "coalesce",
     "from_json",
     "observe",
+    "opened",
     "output_format",
     "output_value",
     "settled",

@@ -37,7 +37,7 @@ async def test_conversations_are_shown_with_tokens_and_timing(cli, stored):
     assert re.fullmatch(
         r"== a \(.*\)\nuser: Imported\nuser: First\n-> echo\(text=\"x+\.\.\.\n<- echo: x+\.\.\.\n"
         r"assistant: Done\\u001b\[2J\n  user: \[red]\n30 tokens in, 5 out \| 1 tool call \| [\d.]+ s.*\n\n"
-        r"== b \(.*\)\nuser: Second\n-> save\(\)\n.* \| paused\n\n",
+        r"== b \(.*\)\nuser: Second\n-> save\(\)\n\?\? save waits for approval\n.* \| paused\n\n",
         result.out,
     ), result
     assert files(cli.folder) == before

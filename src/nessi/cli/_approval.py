@@ -1,5 +1,6 @@
 """Asks the person at the terminal what a tool call waits for."""
 
+import getpass
 import json
 import shutil
 import sys
@@ -16,7 +17,12 @@ def ask(terminal: Terminal, request: nessi.ToolActionRequest) -> nessi.Answer:
     shown = [visible(line) for line in json.dumps(request.args, ensure_ascii=False, indent=2).split("\n")]
     if request.message:
         shown.append(f"It asks: {visible(request.message)}")
-    terminal.note(f"{name} needs {'its result from you' if is_client else 'your approval'}:", "bold yellow")
+    asker = (
+        f", called by {request.agent_id}," if request.via or request.agent_id not in (None, "main") else ""
+    )
+    need = "its result from you" if is_client else "your approval"
+    role = f" as {request.approver}" if request.approver else ""
+    terminal.note(f"{name}{visible(asker)} needs {need}{visible(role)}:", "bold yellow")
     terminal.note("\n".join(shown), "")
     columns, rows = shutil.get_terminal_size()
     if (height := sum(_width(line) // columns + 1 for line in shown)) > rows - 2:
@@ -27,10 +33,17 @@ def ask(terminal: Terminal, request: nessi.ToolActionRequest) -> nessi.Answer:
     while True:
         reply, _, reason = terminal.ask(f"Allow {name}? [y/N] ").strip().partition(" ")
         if reply.lower() in ("y", "yes") and not reason:
-            return nessi.ApprovalResponse(request.call_id, True)
+            return nessi.ApprovalResponse(request.call_id, True, by=_user())
         if reply.lower().rstrip(",") in ("", "n", "no"):
-            return nessi.ApprovalResponse(request.call_id, False, reason.strip() or None)
+            return nessi.ApprovalResponse(request.call_id, False, reason.strip() or None, by=_user())
         terminal.note("Type y, or n and any reason for the model. Ctrl-D leaves the question open.")
+
+
+def _user() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError, ImportError):  # an account without a name, as in many containers
+        return None
 
 
 def _width(line: str) -> int:

@@ -19,7 +19,8 @@ from nessi.ai import Part
 
 from . import _approval, _words
 from ._display import Display, JsonDisplay
-from ._setup import lacks_tool
+from ._plain import visible
+from ._setup import lacking_tool
 from ._terminal import Terminal
 
 PAUSED, INTERRUPTED = 3, 130
@@ -43,20 +44,29 @@ class Chat:
 
     def resume(self) -> int:
         """Finish the latest loop, and return the exit status."""
-        loops = nessi.wait(self.store.loops())
-        if not loops or loops[-1].final:
+        snapshot = nessi.wait(self.store.snapshot())
+        if not snapshot.loops or snapshot.loops[-1].final:
             raise click.UsageError("There is no prompt, and nothing in this conversation is left to finish.")
-        for request in nessi.wait(self.store.state()).pending:
-            if request.kind == "approval" and lacks_tool(self.agent, request.name):
+        self._require_tools(snapshot)
+        for call in () if self.as_json else snapshot.calls:  # answered elsewhere
+            if isinstance(call.answer, nessi.ApprovalResponse):
+                self.terminal.note(visible(_words.verdict(call.name, call.answer)), "yellow")
+        return self._run(self.agent.run(store=self.store))
+
+    def _require_tools(self, snapshot: nessi.Snapshot) -> None:
+        """Without its tool, a call that waits for a person or has their answer would be closed as a failure."""
+        names = {call.call_id: call.name for call in snapshot.calls}
+        for call in snapshot.calls:
+            path = [*(names[id] for id in call.via), call.name]
+            if call.state in ("asked", "answered") and (name := lacking_tool(self.agent, path)):
                 raise click.ClickException(
-                    f"A call of {request.name} is waiting, but there is no such tool now. "
+                    f"A call of {name} is waiting, but there is no such tool now. "
                     "Pass the same --tools, --agent or --mcp as before."
                 )
-        return self._run(self.agent.run(store=self.store))
 
     def converse(self, attachments: Sequence[Part]) -> int:
         """Take messages from the keyboard until Ctrl-D. The attachments go with the first."""
-        history = nessi.wait(self.store.messages())
+        history = [each for each in nessi.wait(self.store.messages()) if not _is_correction(each)]
         _edit_lines([message.text for message in history if isinstance(message, nessi.UserMessage)])
         provider = self.agent.provider
         self.terminal.note(f"{provider.name}:{provider.model}. Ctrl-C stops a reply, Ctrl-D leaves.")
@@ -74,7 +84,7 @@ class Chat:
         self.terminal.note(f"Continuing after {_words.count(len(history), 'message')}.")
         spoken = [each for each in history if not isinstance(each, nessi.ToolResultMessage) and each.text]
         for message in spoken[-2:]:
-            self.terminal.brief(f"{message.role}: {' '.join(message.text.split())}")
+            self.terminal.brief(f"{_words.speaker(message)}: {' '.join(message.text.split())}")
 
     def _next_message(self) -> str | None:
         while True:
@@ -88,7 +98,7 @@ class Chat:
                 return None if text.strip() in ("/exit", "/quit") else text
 
     def _run(self, loop: nessi.Loop) -> int:
-        display = (JsonDisplay if self.as_json else Display)(self.terminal)
+        display = (JsonDisplay if self.as_json else Display)(self.terminal, self.agent)
         status, is_pausing, broken_off = 1, False, None
         with _ctrl_c_aborts(loop):
             for event in _flushing(loop, self.terminal):
@@ -110,8 +120,12 @@ class Chat:
 
     def _answer(self, loop: nessi.Loop, request: nessi.ToolActionRequest) -> bool:
         """False if the request stays open, and the loop is to end."""
-        if request.kind != "client_tool" and any(fnmatchcase(request.name, name) for name in self.allowed):
-            return loop.push(nessi.ApprovalResponse(request.call_id, True))
+        pattern = next((each for each in self.allowed if fnmatchcase(request.name, each)), None)
+        if request.kind != "client_tool" and pattern is not None:
+            answer = nessi.ApprovalResponse(request.call_id, True, by=f"--allow {pattern}")
+            if not self.as_json:
+                self.terminal.brief("  " * len(request.via) + _words.verdict(request.name, answer))
+            return loop.push(answer)
         if self.terminal.can_ask:
             previous = signal.signal(signal.SIGINT, signal.default_int_handler)
             try:
@@ -139,6 +153,10 @@ def _flushing(loop: nessi.Loop, terminal: Terminal) -> Iterator[nessi.Event]:
     for batch in loop.batches():
         yield from batch
         terminal.flush()
+
+
+def _is_correction(message: nessi.Message) -> bool:
+    return isinstance(message, nessi.UserMessage) and message.correction
 
 
 def _names(requests: Sequence[nessi.ToolActionRequest]) -> str:

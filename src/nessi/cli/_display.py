@@ -1,9 +1,15 @@
-"""Shows a loop's events as they come. Nothing is drawn twice."""
+"""Shows a loop's events as they come. Standard output gets the outer loop's text or its value, and nothing else."""
+
+import base64
+import itertools
+import json
+import mimetypes
+import tempfile
 
 import nessi
 
 from . import _words
-from ._plain import lines, plain
+from ._plain import lines, plain, visible
 from ._terminal import Terminal
 
 _ENDINGS = {
@@ -16,10 +22,18 @@ _ENDINGS = {
 class Display:
     """Text for people. Use one for each loop."""
 
-    def __init__(self, terminal: Terminal) -> None:
+    def __init__(self, terminal: Terminal, agent: nessi.Agent) -> None:
         self._terminal = terminal
+        self._agent = agent
+        self._hand_overs = {_words.TRANSFER + id for id in (agent.agent_id, *agent.members) if agent.members}
         self._held = ""  # a carriage return whose line feed may be in the next delta
         self._turn_has_text = False
+        self._is_typed = agent.output is not None
+        self._speaker: str | None = None
+        self._citations: list[nessi.Citation] = []
+        self._sub_agents: dict[
+            str, tuple[str, int]
+        ] = {}  # by call: a tool's name, and a number to tell twins apart
 
     @property
     def can_start_over(self) -> bool:
@@ -29,48 +43,122 @@ class Display:
     def show(self, event: nessi.Event) -> None:
         terminal = self._terminal
         match event:
-            case nessi.BlockDelta(kind="text"):
+            case nessi.BlockDelta(kind="text") if not self._is_typed:
                 text = self._held + event.delta
                 self._held = "\r" if text.endswith("\r") else ""
                 self._turn_has_text = True
                 terminal.write(lines(text.removesuffix("\r")))
-            case nessi.BlockDelta(kind="thinking") if terminal.shows_notes:
-                terminal.aside(event.delta)
+            case nessi.BlockDelta():
+                if event.kind != "tool_call" and terminal.shows_notes:
+                    terminal.aside(event.delta)
+            case nessi.SubAgentEvent():
+                self._show_inner(event)
             case nessi.TurnStart():
-                self._turn_has_text = False
+                self._begin_turn(event.agent_id)
             case nessi.TurnEnd():
                 self._end_text()
-                if event.message and event.message.stop_reason == "max_tokens":
-                    terminal.note("The reply was cut off at the token limit.", "yellow")
-            case nessi.ToolExecutionStart():
+                if event.message:
+                    self._end_reply(event.message)
+            case nessi.HandedOver():
+                self._speaker = event.to
+                self._show_step(event, "")
+            case nessi.ToolExecutionStart() | nessi.BlockEnd(block=nessi.VendorBlock()):
                 self._end_text()
-                terminal.brief(_words.call(event.name, event.args), "cyan")
-            case nessi.ToolProgress():
-                terminal.brief(f".. {event.name}: {nessi.ai.result_text(event.data)}")
-            case nessi.ToolExecutionEnd(paused=False):
-                result = _words.result(event.name, event.result, event.is_error)
-                terminal.brief(result, "red" if event.is_error else "dim")
-            case nessi.CompactionStart():
-                terminal.note("Summarising the earlier conversation.")
-            case nessi.Retry() if self.can_start_over:
-                self._end_text()
-                terminal.note(f"{event.issue.message} Trying again in {event.delay:.1f} s.", "yellow")
-            case nessi.IssueEvent():
-                self._note_issue(event.issue)
+                self._show_step(event, "")
+            case nessi.Retry():
+                if self.can_start_over:
+                    self._end_text()
+                    self._show_step(event, "")
             case nessi.LoopEnd():
+                self._show_answer(event)
                 self._end(event)
+            case _:
+                self._show_step(event, "")
+
+    def _begin_turn(self, agent_id: str | None) -> None:
+        self._turn_has_text = False
+        if members := self._agent.members:
+            member = members.get(agent_id or "", self._agent)
+            self._is_typed = self._agent.output is not None or member.output is not None
+            if agent_id != self._speaker:
+                self._speaker = agent_id
+                self._terminal.brief(f"=> {agent_id} has the conversation", "magenta")
+
+    def _end_reply(self, message: nessi.AssistantMessage) -> None:
+        self._citations += message.citations
+        for file in message.files:
+            self._terminal.note(visible(f"The model made {_words.file(file)}{_saved(file)}"), "green")
+        if message.stop_reason == "max_tokens":
+            self._terminal.note("The reply was cut off at the token limit.", "yellow")
+
+    def _show_inner(self, outer: nessi.SubAgentEvent) -> None:
+        """A sub-agent's text is not streamed, since several may write at once."""
+        event, depth = outer.event, 1
+        while isinstance(event, nessi.SubAgentEvent):
+            outer, event, depth = event, event.event, depth + 1
+        if isinstance(event, nessi.BlockDelta):
+            return
+        running = self._sub_agents
+        if outer.call_id not in running:
+            taken, labels = set(running.values()), ((outer.name, each) for each in itertools.count(1))
+            running[outer.call_id] = next(each for each in labels if each not in taken)
+        _, number = running[outer.call_id]
+        prefix = f"{'  ' * depth}[{event.agent_id}{f' #{number}' * (number > 1)}] "
+        if isinstance(event, nessi.BlockEnd) and isinstance(event.block, nessi.Text):
+            if text := " ".join(event.block.text.split()):
+                self._terminal.brief(prefix + text)
+        else:
+            self._show_step(event, prefix)
+
+    def _show_step(self, event: nessi.Event, prefix: str) -> None:
+        """What looks the same for the outer loop and, after their `prefix`, for sub-agents."""
+        terminal = self._terminal
+        match event:
+            case nessi.ToolExecutionStart() if not self._is_plumbing(event.name):
+                terminal.brief(prefix + _words.call(event.name, event.args), "cyan")
+            case nessi.ToolProgress():
+                terminal.brief(f"{prefix}.. {event.name}: {nessi.ai.result_text(event.data)}")
+            case nessi.ToolExecutionEnd(paused=False):
+                self._sub_agents.pop(event.call_id, None)
+                if event.is_error or not self._is_plumbing(event.name):
+                    result = _words.result(event.name, event.result, event.is_error)
+                    terminal.brief(prefix + result, "red" if event.is_error else "dim")
+            case nessi.BlockEnd(block=nessi.VendorBlock() as block):
+                terminal.brief(prefix + _words.vendor_step(block))
+            case nessi.HandedOver():
+                terminal.brief(prefix + _words.hand_over(event.agent_id, event.to), "magenta")
+            case nessi.CompactionStart():
+                terminal.brief(f"{prefix}Summarising the earlier conversation.")
+            case nessi.Retry():
+                text = f"{event.issue.message} Trying again in {event.delay:.1f} s."
+                terminal.note(visible(prefix) + text, "yellow")
+            case nessi.IssueEvent():
+                self._note_issue(event.issue, prefix)
+
+    def _is_plumbing(self, name: str) -> bool:
+        return name in self._hand_overs or (self._is_typed and name == "submit_result")
 
     def _end_text(self) -> None:
         self._terminal.write(plain(self._held))
         self._held = ""
         self._terminal.end_line()
 
-    def _note_issue(self, issue: nessi.Issue) -> None:
+    def _note_issue(self, issue: nessi.Issue, prefix: str = "") -> None:
         """The one that ends the loop is shown at its end, and a call's own is in its result."""
         if issue.kind in ("malformed_tool_call", "tool_historical_result_error"):
-            self._terminal.brief(issue.message, "yellow")
-        elif issue.reason == "left_out":  # the loop has recovered
-            self._terminal.note(issue.message, "yellow")
+            self._terminal.brief(prefix + issue.message, "yellow")
+        elif issue.reason == "corrected":
+            self._terminal.note(visible(f"{prefix}correction: {issue.message}"), "yellow")
+        elif issue.reason in ("left_out", "invalid_edit"):  # the loop has recovered
+            self._terminal.note(visible(prefix) + issue.message, "yellow")
+
+    def _show_answer(self, end: nessi.LoopEnd) -> None:
+        terminal = self._terminal
+        if end.reason == "stop" and (self._is_typed or end.output is not None):
+            text = nessi.to_json(end.output)
+            terminal.print_json(_indented(text) if terminal.shows_output else text)
+        if sources := _words.sources(self._citations):
+            terminal.note("\n".join(["Sources:", *map(visible, sources)]), "")
 
     def _end(self, end: nessi.LoopEnd) -> None:
         if end.error:
@@ -90,3 +178,21 @@ class JsonDisplay(Display):
             self._note_issue(event.issue)
         elif isinstance(event, nessi.LoopEnd) and event.reason != "stop":
             self._end(event)
+
+
+def _indented(text: str) -> str:
+    return json.dumps(json.loads(text), ensure_ascii=False, indent=2)
+
+
+def _saved(file: nessi.File) -> str:
+    """Under a new name in the temporary folder, so that a model chooses no path and replaces no file."""
+    if file.url:
+        return ""
+    suffix = mimetypes.guess_extension(file.media_type) or ""
+    try:
+        content = base64.b64decode(file.data)
+        with tempfile.NamedTemporaryFile(prefix="nessi-", suffix=suffix, delete=False) as saved:
+            saved.write(content)
+    except (OSError, ValueError) as error:
+        return f", which could not be saved: {error}"
+    return f", saved as {saved.name}"

@@ -5,17 +5,19 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
+from typing import Any, get_origin
 
 import click
 
 from .. import Agent
+from ..ai import ResponseFormat
 
 
-def load_object(spec: str) -> object:
+def load_object(spec: str, form: str = "FILE:NAME, such as app.py:agent") -> object:
     """The value that "FILE:NAME" stands for."""
     file, _, name = spec.rpartition(":")
     if not file or not name.isidentifier():
-        raise click.UsageError(f"Expected FILE:NAME, such as app.py:agent, not {spec!r}.")
+        raise click.UsageError(f"Expected {form}, not {spec!r}.")
     values = vars(load_module(Path(file)))
     if name not in values:
         agents = ", ".join(key for key, value in values.items() if isinstance(value, Agent))
@@ -27,6 +29,15 @@ def load_agent(spec: str) -> Agent:
     found = load_object(spec)
     if not isinstance(found, Agent):
         raise click.ClickException(f"{spec} is a {type(found).__name__}, not a nessi.Agent.")
+    return found
+
+
+def load_type(spec: str) -> Any:
+    """pydantic would also take a function, and call it with what the model wrote."""
+    found = load_object(spec, "FILE:TYPE, such as app.py:Receipt")
+    is_alias = get_origin(found) or type(found).__name__ in ("TypeAliasType", "NewType")
+    if not (is_alias or isinstance(found, type | ResponseFormat)):
+        raise click.ClickException(f"{spec} is not a type, but a value of the type {type(found).__name__}.")
     return found
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
@@ -104,13 +104,23 @@ def tools_in(path: Path) -> list[nessi.ToolLike]:
     return found
 
 
-def lacks_tool(agent: nessi.Agent, name: str) -> bool:
-    """False also where a resolver chooses the tools, since only a loop can ask it."""
-    if callable(agent.tools):
-        return False
-    own = [entry for entry in agent.tools if not isinstance(entry, nessi.ai.VendorTool)]
-    tools = [each for entry in own for each in ([entry] if callable(entry) else entry)]
-    return all((each if isinstance(each, nessi.Tool) else nessi.Tool(each)).name != name for each in tools)
+def lacking_tool(agent: nessi.Agent, names: Sequence[str]) -> str | None:
+    """Of the calls that lead to a request, outermost first, the first for which no agent there has a tool.
+
+    None also where that cannot be known: behind a resolver, or a tool that starts agents with `ctx.run`.
+    """
+    team = [agent, *agent.members.values()]
+    if not names or any(callable(each.tools) for each in team):
+        return None
+    entries: list[Any] = [entry for each in team if not callable(each.tools) for entry in each.tools]
+    own = [entry for entry in entries if not isinstance(entry, nessi.ai.VendorTool)]
+    functions = [each for entry in own for each in ([entry] if callable(entry) else entry)]
+    tools = [
+        each if isinstance(each, nessi.Tool) else nessi.Tool(each) for each in functions if callable(each)
+    ]
+    owners = [getattr(tool.function, "__self__", None) for tool in tools if tool.name == names[0]]
+    lacks = [lacking_tool(each, names[1:]) if isinstance(each, nessi.Agent) else None for each in owners]
+    return (lacks[0] if all(lacks) else None) if lacks else names[0]
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..ai import needs_extra
 from ._load import describe
-from ._plain import lines, shortened
+from ._plain import lines, plain, shortened
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -32,6 +32,12 @@ class Terminal:
     def print(self, line: str) -> None:
         self.write(line + "\n")
         self.flush()
+
+    def print_json(self, text: str) -> None:
+        """In UTF-8 for a program, since the escapes for a narrower encoding are not JSON's."""
+        if not self.shows_output and isinstance(self._out, io.TextIOWrapper):
+            self._out.reconfigure(encoding="utf-8", errors="backslashreplace")
+        self.print(plain(text))
 
     def write(self, text: str) -> None:
         """Write text that is plain already to standard output. It shows at the next `flush` or note."""

@@ -1,11 +1,78 @@
 """How calls, results and totals are worded, both live and in the log."""
 
-from .. import Aggregate, to_json
+from collections.abc import Iterable
+
+from .. import (
+    Aggregate,
+    ApprovalResponse,
+    AssistantMessage,
+    Citation,
+    File,
+    ToolActionRequest,
+    UserMessage,
+    VendorBlock,
+    to_json,
+)
 from ..ai import result_text
+
+TRANSFER = "transfer_to_"
 
 
 def call(name: str, args: dict[str, object]) -> str:
-    return f"-> {name}({', '.join(f'{key}={to_json(value)}' for key, value in args.items())})"
+    return f"-> {name}({_arguments(args)})"
+
+
+def _arguments(args: dict[str, object]) -> str:
+    return ", ".join(f"{key}={to_json(value)}" for key, value in args.items())
+
+
+def speaker(message: UserMessage | AssistantMessage) -> str:
+    if isinstance(message, UserMessage):
+        return "correction" if message.correction else "user"
+    return f"assistant ({message.agent_id})" if message.agent_id else "assistant"
+
+
+def hand_over(giver: str | None, taker: str) -> str:
+    return f"=> {giver} hands over to {taker}"
+
+
+def verdict(name: str, answer: ApprovalResponse) -> str:
+    text = f"ok {name} approved" if answer.approved else f"no {name} denied"
+    if answer.by:
+        text += f" by {answer.by}"
+    if answer.approved and answer.args is not None:
+        text += f", edited to ({_arguments(answer.args)})"
+    return f"{text}: {answer.reason}" if answer.reason else text
+
+
+def waiting(request: ToolActionRequest) -> str:
+    what = "its result" if request.kind == "client_tool" else "approval"
+    text = f"?? {request.name} waits for {what}{f' by {request.approver}' if request.approver else ''}"
+    return f"{text}: {request.message}" if request.message else text
+
+
+def source(number: int, citation: Citation) -> str:
+    return (
+        f"[{number}] {' '.join(filter(None, (citation.title, citation.url))) or citation.quote or 'unnamed'}"
+    )
+
+
+def sources(citations: Iterable[Citation]) -> list[str]:
+    """Each once, however many of its passages were quoted."""
+    distinct = {each.url or each.title or each.quote: each for each in citations}
+    return [source(number, each) for number, each in enumerate(distinct.values(), 1)]
+
+
+def vendor_step(block: VendorBlock) -> str:
+    """With its query or its code. The rest of its data is long, and mostly encrypted."""
+    places = [block.data, *(each for each in block.data.values() if isinstance(each, dict))]
+    hints = (place.get(key) for key in ("query", "queries", "url", "code", "command") for place in places)
+    hint = next(filter(None, hints), None)
+    return f".. {block.name}: {result_text(hint)}" if hint else f".. {block.name}"
+
+
+def file(file: File) -> str:
+    return f"[{', '.join(filter(None, (file.filename or 'file', file.media_type, file.url)))}]"
 
 
 def result(name: str, value: object, is_error: bool) -> str:

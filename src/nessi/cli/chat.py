@@ -4,7 +4,7 @@ import math
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -13,6 +13,7 @@ import nessi
 
 from ._chat import Chat
 from ._input import attachment, piped_text
+from ._load import load_type
 from ._setup import EXISTING_FILE, api_key_option, entered, make_agent, mistakes, tools_in
 from ._terminal import Terminal
 
@@ -38,6 +39,7 @@ from ._terminal import Terminal
     "--allow", metavar="TOOL", multiple=True, help="Approve its calls without asking; * is a wildcard."
 )
 @click.option("--agent", "agent_spec", metavar="FILE:NAME", help="Your own Agent. Other options change it.")
+@click.option("--output", metavar="FILE:TYPE", help="Answer with a value of that type, as JSON.")
 @click.option("--session", type=click.Path(dir_okay=False, path_type=Path), help="Keep the chat in SQLite.")
 @click.option("--conversation", metavar="ID", help="Which one in that file.  [default: chat]")
 @click.option("--json", "as_json", is_flag=True, help="Write one event a line.")
@@ -54,6 +56,7 @@ def chat(
     mcp_files: Sequence[Path],
     allow: Sequence[str],
     agent_spec: str | None,
+    output: str | None,
     session: Path | None,
     conversation: str | None,
     as_json: bool,
@@ -76,13 +79,13 @@ def chat(
             connection = {"base_url": base_url, "api_key": api_key}
             settings = {"system_prompt": system, "temperature": temperature, "max_output_tokens": max_tokens}
             agent = make_agent(agent_spec, model, connection, settings)
+            if output is not None:
+                agent = agent.replace(output=load_type(output))
             agent = agent.with_tools([each for path in tool_files for each in tools_in(path)])
             texts = [text for text in (piped_text(terminal), " ".join(prompt)) if text.strip()]
             if prompt and not texts and not attachments:
                 raise click.UsageError("The prompt is empty.")
-            for tools in () if callable(agent.tools) else agent.tools:
-                if isinstance(tools, AbstractAsyncContextManager):  # such as an MCP server
-                    stack.enter_context(entered(tools))
+            stack.enter_context(entered(nessi.opened(agent)))
             for path in mcp_files:
                 from nessi.mcp import from_config
 

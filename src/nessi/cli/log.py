@@ -1,18 +1,15 @@
 """`nessi log`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 import nessi
 
-from . import _words
-from ._plain import lines, plain, shortened, visible
+from ._plain import plain, visible
 from ._setup import EXISTING_FILE, entered, mistakes
 from ._terminal import Terminal, console
-
-_UNFINISHED = {None: "running or cut off", "paused": "paused", "aborted": "stopped"}
+from ._transcript import transcript
 
 
 @click.command()
@@ -41,53 +38,8 @@ def log(file: Path, conversation: str | None, full: bool, as_json: bool) -> None
                     terminal.print(plain(nessi.to_json({"conversation": session.id, "loop": loop})))
                 continue
             title = f"== {visible(session.id)} ({session.updated_at.astimezone():%Y-%m-%d %H:%M})"
-            for text, style in [(title, "bold"), *_conversation(snapshot, full)]:
+            for text, style in [(title, "bold"), *transcript(snapshot, full)]:
                 if screen:
                     screen.out(text, style=style)
                 else:
                     terminal.print(text)
-
-
-def _conversation(snapshot: nessi.Snapshot, full: bool) -> Iterator[tuple[str, str]]:
-    """Lines with their styles."""
-    loops = snapshot.loops
-    for message in snapshot.imported:
-        yield from _message(message, full)
-    for loop in loops:
-        for message in loop.messages:
-            yield from _message(message, full)
-        for issue in loop.aggregate.issues:
-            if issue.reason == "left_out":
-                yield f".. {visible(issue.message)}", "yellow"
-            elif not issue.call_id:
-                yield f"!! {visible(issue.message)}", "red"
-        ending = "" if loop.reason == "stop" else f" | {_UNFINISHED.get(loop.reason, loop.reason)}"
-        yield f"{_words.totals(loop.aggregate)}{ending}\n", "dim"
-    if len(loops) > 1:
-        yield f"In all: {_words.totals(sum((each.aggregate for each in loops), nessi.Aggregate()))}\n", "bold"
-
-
-def _message(message: nessi.Message, full: bool) -> Iterator[tuple[str, str]]:
-    if isinstance(message, nessi.ToolResultMessage):
-        result = _words.result(message.name, message.result, message.is_error)
-        yield _line(result, full), "red" if message.is_error else "dim"
-        return
-    for part in message.content:
-        match part:
-            case str(text) | nessi.Text(text=text):
-                yield _spoken(message.role, text), "green" if message.role == "user" else ""
-            case nessi.File():
-                yield _line(f"user: [{part.filename or 'file'}, {part.media_type}]", full), "green"
-            case nessi.Thinking() if full:
-                yield _spoken("thinking", part.thinking), "dim"
-            case nessi.ToolCall():
-                yield _line(_words.call(part.name, part.args), full), "cyan"
-
-
-def _spoken(speaker: str, text: str) -> str:
-    """Further lines are indented, so that none can pass for another speaker's."""
-    return f"{speaker}: " + lines(text).rstrip("\n").replace("\n", "\n  ")
-
-
-def _line(text: str, full: bool) -> str:
-    return visible(text) if full else shortened(text)
