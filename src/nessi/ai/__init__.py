@@ -61,6 +61,7 @@ from .providers._fallback import fallback
 from .providers._limited import limited
 from .providers._registry import provider
 from .providers.anthropic import anthropic
+from .providers.bedrock import bedrock
 from .providers.gemini import gemini
 from .providers.local._provider import local
 from .providers.mistral import mistral
@@ -73,6 +74,7 @@ from .providers.openai_compatible_transcription import (
     openai_compatible_transcription,
 )
 from .providers.openrouter import openrouter
+from .providers.vertex import vertex
 from .providers.vllm import vllm
 
 __all__ = [
@@ -133,6 +135,7 @@ __all__ = [
     "aclose",
     "anthropic",
     "code_execution",
+    "bedrock",
     "dollar_rates",
     "estimate_tokens",
     "fallback",
@@ -153,6 +156,7 @@ __all__ = [
     "result_text",
     "to_json",
     "vendor_error",
+    "vertex",
     "vllm",
     "wait",
     "web_search",

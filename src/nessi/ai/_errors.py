@@ -65,6 +65,7 @@ _QUOTA = (
     "key limit exceeded",  # OpenRouter, 403
     "usage_limit_reached",  # ChatGPT's type, beside "The usage limit has been reached"
     "quotaId=\\w*PerDay",  # Gemini words a minute's limit and a day's alike; only this id tells them apart
+    "too many tokens per day",  # Bedrock, 429: "Too many tokens per day, please wait before trying again."
 )
 _OVERFLOW = (
     "context.length.exceeded",  # OpenAI's and Groq's code
@@ -84,6 +85,7 @@ _OVERFLOW = (
     "reduce the length of the messages",  # Groq: "Please reduce the length of the messages or completion"
     "too_many_prompt_tokens",  # Perplexity's type, beside "The total length of all messages is too long"
     "input is too long",  # Bedrock: "Input is too long for requested model"
+    "too many (input tokens|total text bytes)|input tokens exceeded",  # Bedrock, for Titan, Claude and Nova
     "prompt token count.{0,20}exceeds",  # Copilot: "prompt token count of 131835 exceeds the limit of 128000"
     "exceeded model token limit",  # Moonshot: "Your request exceeded model token limit: 262144"
     "context (the )?overflows|greater than the context length",  # LM Studio: "... is greater than the context length"
@@ -109,6 +111,8 @@ _NO_MODEL = (
     "model.not.found",  # OpenAI's code, also with 400; xAI, 400: "Model not found: grok-..."
     "invalid_model",  # Mistral's type, 400, beside "Invalid model: ..."
     "not a valid model",  # OpenRouter, 400: "openai/... is not a valid model ID"
+    "model identifier is invalid",  # Bedrock, 400: "The provided model identifier is invalid."
+    "on-demand throughput isn.t supported",  # Bedrock, 400, for a model that needs an inference profile
     "supported api model names",  # DeepSeek, 400: "The supported API model names are ..., but you passed ..."
 )
 _NO_FILES = (
@@ -121,9 +125,11 @@ _NO_FILES = (
     "unknown variant `(image_url|file)`",  # DeepSeek: "unknown variant `image_url`, expected `text`"
     "image_url is only supported by certain models",  # OpenAI
     "expected to be either text or image_url",  # OpenAI: "Content blocks are expected to be either text or ..."
+    "doesn.t support (the )?(image|document|video|audio)",  # Bedrock: "This model doesn't support documents."
     "content must be a string",  # Groq: "messages[0].content must be a string"
 )
-_BAD_REQUEST = (  # answered with 500, though no retry can help
+_BAD_REQUEST = (  # answered with another status, mostly 500, though no retry can help
+    "did not allow prompt caching",  # Bedrock, 403: "You invoked an unsupported model or your request did not ..."
     "image: unknown format",  # Ollama, for a corrupt image; the others are llama.cpp's
     "failed to parse (tool call arguments|messages|tools)",  # "Failed to parse tool call arguments as JSON"
     "cannot use both",  # "Cannot use both json_schema and grammar"
@@ -147,15 +153,15 @@ _STATUS_REASONS = {
     413: "too_large",
     429: "rate_limit",
 }
-_STATUS_REASONS |= {408: "server", 409: "server", 501: "bad_request", 505: "bad_request"}
+_STATUS_REASONS |= {408: "server", 409: "server", 424: "server", 501: "bad_request", 505: "bad_request"}
 
 # An error inside a stream has no status, but often a type or code that stands for one.
 _CODE_STATUSES = {
-    "rate_limit|too_many_requests|resource_exhausted": 429,
-    "authentication|invalid_api_key|permission": 401,
+    "rate_limit|too_many_requests|resource_exhausted|throttling": 429,
+    "authentication|invalid_api_key|permission|accessdenied": 401,
     "not_found": 404,
     "server_error|overloaded": 500,
-    "invalid|bad_?request|content_filter|policy|image": 400,
+    "invalid|validation|bad_?request|content_filter|policy|image": 400,
 }
 
 
@@ -249,7 +255,7 @@ def _unwrap(value: Any) -> tuple[str, dict[str, Any]]:
             fields |= {name: field for name, field in value.items() if field is not None}
             inner = [value.get(name) for name in ("error", "message", "detail", "response")]
             value = next((each for each in inner if each and isinstance(each, dict)), None) or (
-                value.get("message") or value.get("error") or value.get("detail")
+                value.get("message") or value.get("error") or value.get("detail") or value.get("Message")
             )
         else:
             break

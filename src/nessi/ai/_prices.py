@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 _VENDORS = {
     name: name for name in ("anthropic", "azure", "deepseek", "groq", "mistral", "openai", "openrouter")
 }
-_VENDORS |= {"gemini": "google", "xai": "x-ai"}
+_VENDORS |= {"gemini": "google", "xai": "x-ai", "bedrock": "aws", "vertex": "google"}
 
 
 class _ListPrices(Rates, frozen=True, kw_only=True):

@@ -1,8 +1,14 @@
 """Bytes in, frames out. Only CR and LF end a line, and a frame is decoded only when it is whole."""
 
-from ..._base.json import encode
+from struct import Struct
+from zlib import crc32
+
+from ..._base.json import decode, encode
 from ..._base.limits import FRAME_BYTES
 from .._errors import too_large
+
+_PRELUDE = Struct(">III")  # the length of the message, that of its headers, and a checksum of the two
+_IS_EVENT = b":message-type\x07\x00\x05event"
 
 
 class Lines:
@@ -75,6 +81,60 @@ class ServerSentEvents(Lines):
                 _check_size(self._bare)
         self._data = data
         return frames
+
+
+class AwsEvents(Lines):
+    """AWS's binary event stream. A frame is an event's JSON, or `{"error": ...}` for an exception or damage."""
+
+    _is_damaged = False
+
+    def flush(self) -> list[bytes]:
+        return []
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._is_damaged:
+            return []
+        frames, at, data = [], 0, self._partial
+        data += chunk
+        while len(data) - at >= _PRELUDE.size:
+            length, header_length, checksum = _PRELUDE.unpack_from(data, at)
+            if checksum != crc32(data[at : at + 8]) or length < header_length + 16:
+                return [*frames, self._damage()]
+            if length > FRAME_BYTES:
+                raise too_large("a frame of the stream", FRAME_BYTES)
+            if (end := at + length) > len(data):
+                break
+            message = bytes(data[at : end - 4])
+            if crc32(message) != int.from_bytes(data[end - 4 : end]):
+                return [*frames, self._damage()]
+            headers, payload = message[12 : 12 + header_length], message[12 + header_length :]
+            if _IS_EVENT not in headers and (name := _header(headers, b":exception-type", b":error-code")):
+                text = _header(headers, b":error-message") or payload.decode("utf-8", "replace")
+                payload = _aws_error(name, text)
+            if payload:
+                frames.append(payload)
+            at = end
+        del data[:at]
+        return frames
+
+    def _damage(self) -> bytes:
+        self._is_damaged = True
+        return _aws_error("damaged", "the event stream is damaged: a checksum does not match")
+
+
+def _header(headers: bytes, *names: bytes) -> str:
+    """The first of these that is there. A string follows its name as a 7, two bytes of length, and its text."""
+    for name in names:
+        if rest := headers.partition(name + b"\x07")[2]:
+            return rest[2 : 2 + int.from_bytes(rest[:2])].decode("utf-8", "replace")
+    return ""
+
+
+def _aws_error(name: str, text: str) -> bytes:
+    try:
+        return encode({"type": name, "error": decode(text) or name})
+    except ValueError:
+        return encode({"type": name, "error": text or name})
 
 
 def _error_frame(data: bytes) -> bytes:

@@ -11,14 +11,14 @@ from .._request import Request
 # The caller's options that only tune an answer, each with how refusals name it.
 _OPTIONS = {
     "temperature": "temperature",
-    "reasoning_effort": r"\beffort\b|reasoning_effort|thinking[._ ]?(level|budget|config|type)|adaptive thinking"
+    "reasoning_effort": r"\beffort\b|reasoning_?(effort|config)|thinking[._ ]?(level|budget|config|type)|adaptive thinking"
     r"|support (thinking|reasoning)|['\"`]reasoning['\"`]",
 }
 # What adapters add by themselves, each with the `extra_body` that removes it.
 _ADDITIONS: dict[str, dict[str, Any]] = {
     r"reasoning[. ]summar": {"reasoning": {"summary": None}},
     "stream_options": {"stream_options": None},
-    "cache_control": {"cache_control": None},
+    "cache_control|cache ?point|prompt caching": {"cache_control": None},
     "encrypted content is not supported": {"include": None},
 }
 

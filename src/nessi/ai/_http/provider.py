@@ -1,7 +1,6 @@
 """A provider over HTTP. An adapter subclasses it with plain code: rounds to a body, frames to deltas."""
 
 import asyncio
-import random
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,15 +18,15 @@ from .._provider import WritingProvider
 from .._reply.assembly import Reply
 from .._request import Completion, Options, Rates, Request
 from .body import BodyEncoder
-from .framing import Lines, ServerSentEvents
+from .framing import AwsEvents, Lines, ServerSentEvents
 from .parameters import tuning_of, without_named
 from .service import Host, Service, ServiceOptions, bearer
+from .throttle import LONGEST_WAIT, Throttle, account_of, backoff
 
 if TYPE_CHECKING:
     from .transport import Endpoint, Response
 
 
-_LONGEST_RETRY_WAIT = 60
 _ENCODERS_PER_MEMO = (
     8  # each holds a copy of the history, and a program may make a new provider for each loop
 )
@@ -62,6 +61,8 @@ class Decoder(ABC):
 class HttpProvider(WritingProvider):
     framing: ClassVar[type[Lines]] = ServerSentEvents
     messages_key: ClassVar[str] = "messages"
+    id_header: ClassVar[str | None] = None
+    """Holds the response's id, where the body has none."""
     rules = Rules()
 
     def __init__(self, model: str, host: Host, **options: Unpack[ProviderOptions]) -> None:
@@ -69,6 +70,7 @@ class HttpProvider(WritingProvider):
         self.name, self.model = host.name, model
         self._service = Service(host, options)
         self.base_url = self._service.base_url
+        self._account = account_of(self.name, model, self.base_url, options)
         if window := options.get("context_window"):
             self.context_window = window
         rates = options.get("rates")
@@ -104,6 +106,10 @@ class HttpProvider(WritingProvider):
     def key_headers(self, key: str) -> dict[str, str]:
         return bearer(key)
 
+    def finish_body(self, pieces: list[bytes], request: Request) -> list[bytes]:
+        """For what depends on the whole conversation, such as a mark at its end. `pieces` is a new list."""
+        return pieces
+
     # What all adapters share
 
     async def send(self, request: Request, outlet: Outlet) -> Completion:
@@ -111,20 +117,28 @@ class HttpProvider(WritingProvider):
         for refused, taken in self._adjustments:
             if refused == tuning_of(request):
                 request = replace(request, **taken)
-        asked = request
+        asked, has_signed_in_again = request, False
+        throttle = Throttle(self._account, self.retries)
         while True:
+            await throttle.wait()
             try:
-                await self._attempt(outlet.begin(self, request), outlet, encoder)
+                with throttle:
+                    await self._attempt(outlet.begin(self, request), outlet, encoder)
                 break
             except ProviderError as error:
                 plainer = without_named(request, error.issue)
+                is_renewable = self._service.may_sign_in_again(error)
                 failure = self._service.explain(error, f"{self.name}:{self.model}")
             delay = failure.retry_after
             if delay is None:
-                delay = 0.5 * 2 ** min(retries, 4) * random.uniform(0.75, 1)
+                delay = backoff(retries)
             if plainer:
                 request, delay = plainer, 0
-            elif failure.retryable and retries < self.retries and delay <= _LONGEST_RETRY_WAIT:
+            elif is_renewable and not has_signed_in_again:
+                has_signed_in_again, delay = True, 0
+            elif throttle.excuses(failure):
+                pass
+            elif failure.retryable and retries < self.retries and delay <= LONGEST_WAIT:
                 retries += 1
             else:
                 raise failure
@@ -146,6 +160,8 @@ class HttpProvider(WritingProvider):
     async def _attempt(self, reply: Reply, outlet: Outlet, encoder: BodyEncoder) -> None:
         response = await self._post(reply, encoder)
         try:
+            if self.id_header:
+                reply.response_id = response.headers.get(self.id_header)
             decoder = self.decoder(reply)
             start = chunk = await response.read_start()
             if self._is_whole(response, start):
@@ -164,7 +180,7 @@ class HttpProvider(WritingProvider):
                 if not reply.done:
                     _decode(reply, decoder.frame, framer.flush(), may_be_cut=True)
                 if not (reply.done or reply.finish_reason):
-                    is_stream = reply.has_output or not start or start[:1] in b"{:deir"  # SSE's fields
+                    is_stream = reply.has_output or not start or start[:1] in b"{:deir\0"  # as frames start
                     raise truncated("it ended without a finish reason") if is_stream else unreadable(start)
             await response.finish()
         except ProviderError as error:
@@ -175,7 +191,7 @@ class HttpProvider(WritingProvider):
             response.close()
 
     async def _post(self, reply: Reply, encoder: BodyEncoder) -> "Response":
-        endpoint, body = self._endpoint, encoder.encode(reply.request)
+        endpoint, body = self._endpoint, self.finish_body(encoder.encode(reply.request), reply.request)
         reply.sent = True
         try:
             return await endpoint.post(body)
@@ -191,7 +207,7 @@ class HttpProvider(WritingProvider):
         """Servers mislabel streams, and some ignore the wish for one, so the body has the last word."""
         if start.startswith(b"<"):
             raise unreadable(start)
-        if self.framing is ServerSentEvents:
+        if self.framing in (ServerSentEvents, AwsEvents):
             return start.startswith((b"{", b"["))
         return bool(start) and response.headers.get("content-type", "").startswith("application/json")
 

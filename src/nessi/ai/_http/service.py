@@ -1,24 +1,33 @@
 """A service's address and credentials. Keys go into headers, and are masked in what comes back."""
 
+import asyncio
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, TypedDict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from .._errors import ProviderError
+from .sign_in import FromFunction, KeyFunction, SignIn, failed
 
 if TYPE_CHECKING:
     import aiohttp
 
     from .transport import Endpoint
 
+T = TypeVar("T")
+
 _LONGEST_MESSAGE = 4000
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|credential|signature", re.I)
 _SHORTEST_SECRET = 8  # masking a placeholder such as "none" would only garble messages
+_signed_with: ContextVar[Sequence[str]] = ContextVar("signed_with", default=())
+"""The secrets of this task's last request, since requests at the same time may each have their own."""
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):
@@ -37,7 +46,8 @@ class ServiceOptions(TypedDict, total=False):
     """How a service is reached."""
 
     base_url: str | None
-    api_key: str | None
+    api_key: str | KeyFunction | None
+    """A function, sync or async, is called for each request."""
     headers: Mapping[str, str] | None
     timeouts: Timeouts | None
     session: "aiohttp.ClientSession | None"
@@ -59,6 +69,8 @@ class Host(Struct, frozen=True):
     """Holds a bearer token, which is used where there is no key."""
     header_variables: tuple[tuple[str, str], ...] = ()
     """Pairs of a variable and its header. Without a header's name, it holds lines of "name: value"."""
+    sign_in: SignIn | None = None
+    """The host's own way to sign in, which is used where there is no key."""
 
     def url_from_environment(self) -> str | None:
         url = os.getenv(self.url_variable or "", "").strip().rstrip("/")
@@ -81,9 +93,14 @@ class Service:
     def __init__(self, host: Host, options: ServiceOptions) -> None:
         if not isinstance(options.get("timeouts"), Timeouts | None):
             raise TypeError("timeouts must be a nessi.ai.Timeouts, such as Timeouts(silence=30).")
+        if not (isinstance(key := options.get("api_key"), str | None) or callable(key)):
+            raise TypeError(
+                f"api_key must be a string or a function that returns one, not {type(key).__name__}."
+            )
         self._host = host
         self._options = options
         self._secrets: list[str] = []
+        self.sign_in = host.sign_in
         self._locate(host.base_url or "")
 
     def _locate(self, default: str) -> None:
@@ -111,13 +128,38 @@ class Service:
         if proxy is None and not options.get("base_url") and base.hostname in ("localhost", "127.0.0.1"):
             proxy = ""  # a proxy's own localhost is not the one that a default address means
         timeouts = options.get("timeouts") or Timeouts()
-        return Endpoint(url.geturl(), self._headers(key_headers), timeouts, options.get("session"), proxy)
+        headers = self._headers(key_headers)
+        sign = self.sign_in and partial(self._sign, self.sign_in)
+        return Endpoint(url.geturl(), headers, timeouts, options.get("session"), proxy, sign)
+
+    async def _sign(
+        self, sign_in: SignIn, url: str, headers: Mapping[str, str], body: Sequence[bytes]
+    ) -> dict[str, str]:
+        added, secrets = await self.in_time(sign_in.sign(url, headers, body))
+        _signed_with.set(secrets)
+        if not all(map(_is_header_text, added.values())):
+            raise failed("a credential has a character that HTTP does not allow")
+        return {**headers, **added}
+
+    async def in_time(self, signing: Awaitable[T]) -> T:
+        seconds = (self._options.get("timeouts") or Timeouts()).first_byte
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await signing
+        raise failed(f"no credentials after {seconds} s (Timeouts.first_byte)", is_outage=True)
+
+    def may_sign_in_again(self, error: ProviderError) -> bool:
+        """Whether the vendor has refused credentials that can be renewed."""
+        if not (self.sign_in and error.reason == "auth" and error.status):
+            return False
+        return self.sign_in.refused(error, _signed_with.get())
 
     def explain(self, error: ProviderError, who: str) -> ProviderError:
         """The error as a user gets it. Raise it outside of `except`, so that the unmasked one is not chained."""
         message = error.message
-        for secret in self._secrets:  # some servers quote the key that they refuse
-            message = message.replace(secret, "***")
+        for secret in (*self._secrets, *_signed_with.get()):  # some servers quote the key that they refuse
+            if len(secret) >= _SHORTEST_SECRET:
+                message = message.replace(secret, "***")
         issue = replace(error.issue, message=f"{who}: {message[:_LONGEST_MESSAGE]}")
         return ProviderError(issue, retry_after=error.retry_after)
 
@@ -125,21 +167,28 @@ class Service:
         variables = self._host.key_variables
         key = self._options.get("api_key")
         given = self._host.headers_from_environment()
-        if key is None:
+        if callable(key):
+            self.sign_in, key = FromFunction(key, key_headers), ""
+        elif key is None:
             key = next(filter(None, map(os.getenv, variables)), "")
             if not key and (token := os.getenv(self._host.token_variable or "", "").strip()):
                 given |= bearer(token)
         key = key.strip()
         given |= {name.lower(): value.strip() for name, value in (self._options.get("headers") or {}).items()}
         secrets = [value for name, value in given.items() if _SECRET_NAME.search(name)]
-        if variables and not key and not secrets:
+        if key or ("authorization" in given and not isinstance(self.sign_in, FromFunction)):
+            self.sign_in = None
+        elif variables and not (secrets or self.sign_in):
             raise ProviderError(f"no API key: set {variables[0]} or pass api_key=", reason="auth")
         headers = given | (key_headers(key) if key else {})
         for name, value in headers.items():
-            if not (name + value).isascii() or not (name + value).isprintable():
+            if not _is_header_text(name + value):
                 what = "the API key" if key and key in value else f"the header {name!r}"
                 raise ProviderError(f"{what} has a character that HTTP does not allow", reason="auth")
         secrets += [value for name, value in parse_qsl(self._address.query) if _SECRET_NAME.search(name)]
-        secrets = [key, *(value.rpartition(" ")[2] for value in secrets)]
-        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        self._secrets = [key, *(value.rpartition(" ")[2] for value in secrets)]
         return headers
+
+
+def _is_header_text(text: str) -> bool:
+    return text.isascii() and text.isprintable()

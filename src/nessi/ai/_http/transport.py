@@ -6,12 +6,13 @@ import os
 import ssl
 import time
 import urllib.request
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any, Literal
+from urllib.parse import urlsplit
 from weakref import WeakSet
 
 import aiohttp
@@ -90,8 +91,12 @@ class Endpoint:
         timeouts: Timeouts,
         session: aiohttp.ClientSession | None = None,
         proxy: str | None = None,
+        sign: Callable[[str, Mapping[str, str], Sequence[bytes]], Awaitable[dict[str, str]]] | None = None,
     ) -> None:
         self.url = URL(url)
+        if "%3A" in (path := urlsplit(url).path):  # yarl would unescape it, and AWS's clients do not
+            self.url = self.url.with_path(path, encoded=True).with_query(self.url.query)
+        self.sign = sign
         self.timeouts = timeouts
         self.session = session
         self.options: dict[str, Any] = {
@@ -114,7 +119,13 @@ class Endpoint:
 
     async def post(self, body: list[bytes] | aiohttp.FormData) -> "Response":
         """Send JSON in pieces, or a form. Raises for a bad status; a good response is the caller's to close."""
-        response = await self._post(_Body(body) if isinstance(body, list) else body)
+        options = self.options
+        if self.sign:
+            headers = await self.sign(
+                str(self.url), options["headers"], body if isinstance(body, list) else ()
+            )
+            options = options | {"headers": headers}
+        response = await self._post(_Body(body) if isinstance(body, list) else body, options)
         if response.status < 300:
             return response
         try:
@@ -122,10 +133,10 @@ class Endpoint:
         finally:
             response.close()
 
-    async def _post(self, body: aiohttp.Payload | aiohttp.FormData) -> "Response":
+    async def _post(self, body: aiohttp.Payload | aiohttp.FormData, options: dict[str, Any]) -> "Response":
         try:
             async with asyncio.timeout(self.timeouts.first_byte):
-                response = await self._send(body)
+                response = await self._send(body, options)
             return Response(response, self.timeouts)
         except aiohttp.ConnectionTimeoutError:
             pool = "" if self.session is None else " (or no free one in the session's pool)"
@@ -140,16 +151,18 @@ class Endpoint:
             )
         raise failure  # not chained: aiohttp's errors hold the request's headers
 
-    async def _send(self, body: aiohttp.Payload | aiohttp.FormData) -> aiohttp.ClientResponse:
+    async def _send(
+        self, body: aiohttp.Payload | aiohttp.FormData, options: dict[str, Any]
+    ) -> aiohttp.ClientResponse:
         session = self.session or await _session()
         _on_reused_connection.set(False)
         try:
-            return await session.post(self.url, data=body, **self.options)
+            return await session.post(self.url, data=body, **options)
         except aiohttp.ClientConnectionError:
             if not _on_reused_connection.get():
                 raise
         # The server had closed the idle connection, as llama.cpp does unannounced after each stream.
-        return await session.post(self.url, data=body, **self.options)
+        return await session.post(self.url, data=body, **options)
 
 
 class _Body(aiohttp.Payload):

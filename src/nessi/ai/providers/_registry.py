@@ -7,6 +7,7 @@ from .._http.provider import ProviderOptions
 from .._provider import Provider
 from ._hosts import ROWS
 from .anthropic import anthropic
+from .bedrock import bedrock
 from .gemini import gemini
 from .local._provider import local
 from .mistral import mistral
@@ -14,10 +15,12 @@ from .ollama import ollama
 from .openai import openai
 from .openai_compatible import openai_compatible
 from .openrouter import openrouter
+from .vertex import vertex
 from .vllm import vllm
 
 _NAMED: list[Callable[..., Provider]] = [
     anthropic,
+    bedrock,
     gemini,
     local,
     mistral,
@@ -25,6 +28,7 @@ _NAMED: list[Callable[..., Provider]] = [
     openai,
     openai_compatible,
     openrouter,
+    vertex,
     vllm,
 ]
 _FACTORIES = {factory.__name__: factory for factory in _NAMED}
