@@ -1,7 +1,9 @@
 """Replies as each vendor streams them, with the envelope that the vendor repeats in every frame."""
 
 import json
+import struct
 from collections.abc import Iterator
+from zlib import crc32
 
 _MODEL = "mock-model-1"
 _FRAGMENT_CHARS = 6
@@ -161,6 +163,26 @@ def gemini(tokens: list[str]) -> Iterator[bytes]:
             "responseId": "4e" * 11,
         }
         yield data(chunk).replace(b"\n", b"\r\n")
+
+
+def bedrock(tokens: list[str]) -> Iterator[bytes]:
+    def message(kind: str, **fields: object) -> bytes:
+        named = {":event-type": kind, ":content-type": "application/json", ":message-type": "event"}
+        headers = b"".join(
+            b"%c%b\x07\0%c%b" % (len(name), name.encode(), len(value), value.encode())
+            for name, value in named.items()
+        )
+        payload = _line(fields | {"p": "abcdefghijklmnopqrstuvwxyzABCD"})[:-1]
+        lengths = struct.pack(">II", len(headers) + len(payload) + 16, len(headers))
+        start = lengths + crc32(lengths).to_bytes(4) + headers + payload
+        return start + crc32(start).to_bytes(4)
+
+    yield message("messageStart", role="assistant")
+    yield from (message("contentBlockDelta", contentBlockIndex=0, delta={"text": each}) for each in tokens)
+    yield message("contentBlockStop", contentBlockIndex=0)
+    yield message("messageStop", stopReason="end_turn")
+    usage = {"inputTokens": 100, "outputTokens": 50, "totalTokens": 150}
+    yield message("metadata", metrics={"latencyMs": 1000}, usage=usage)
 
 
 def ollama(tokens: list[str]) -> Iterator[bytes]:

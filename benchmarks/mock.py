@@ -27,6 +27,12 @@ _VENDORS = {
     b"/messages": frames.anthropic,
     b":streamGenerateContent": frames.gemini,
     b"/api/chat": frames.ollama,
+    b"/converse-stream": frames.bedrock,
+    b":streamRawPredict": frames.anthropic,
+}
+_CONTENT_TYPES = {
+    b"/api/chat": b"application/x-ndjson",
+    b"/converse-stream": b"application/vnd.amazon.eventstream",
 }
 _SCRIPT = re.compile(rb"script((?:-\d+){%d})" % len(Script()))
 _LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
@@ -85,7 +91,7 @@ def _writes(vendor: bytes | None, script: Script, old_messages: int, results: in
         reply[3:] = (
             [frames.data({"error": {"message": "Broke down."}})] if script.fault == Fault.ERROR_FRAME else []
         )
-    kind = b"application/x-ndjson" if vendor == b"/api/chat" else b"text/event-stream"
+    kind = _CONTENT_TYPES.get(vendor, b"text/event-stream")
     writes = [b"%x\r\n%b\r\n" % (len(frame), frame) for frame in reply]
     writes[0] = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ntransfer-encoding: chunked\r\n\r\n%b" % (
         kind,

@@ -25,7 +25,16 @@ PEERS = {
     "LangChain": "langchain",
     "Pydantic AI": "pydantic_ai",
 }
-VENDORS = ("Responses", "Anthropic", "Gemini", "Mistral", "Ollama")
+VENDORS = (
+    "Responses",
+    "Anthropic",
+    "Gemini",
+    "Mistral",
+    "Ollama",
+    "Bedrock",
+    "Vertex Gemini",
+    "Vertex Claude",
+)
 
 _STANDARD = {
     "stream": (Workload(Script(2000)), "µs a delta", 2000),
@@ -74,8 +83,9 @@ SUITES: dict[str, dict[str, Case]] = {
         name: _case(name, _EVERYONE) for name in ("stream", "tools", "history", "cold", "paced", "fanout")
     },
     "vendors": {
-        f"{vendor} {name}": _case(name, {NESSI: f"nessi:{vendor.lower()}", "SDK": f"{vendor.lower()}_sdk"})
+        f"{vendor} {name}": _case(name, {NESSI: f"nessi:{runner}", "SDK": f"{runner}_sdk"})
         for vendor in VENDORS
+        for runner in [vendor.lower().replace(" ", "_")]
         for name in ("stream", "history")
     },
     "interfaces": {

@@ -1,5 +1,6 @@
 """What is fuzzed. To add a parser, add a `Target` to `TARGETS`."""
 
+import base64
 import contextlib
 import json
 import sqlite3
@@ -13,7 +14,8 @@ import nessi
 from nessi import ai
 from nessi._output.extract import extract_json
 from nessi.ai import Lines, ServerSentEvents
-from tests.support import protocols, server
+from nessi.ai._http.framing import AwsEvents
+from tests.support import clouds, protocols, server
 from tests.support.outside import ROOT
 
 NOWHERE = "http://127.0.0.1:1"  # providers are only asked for their decoders
@@ -146,8 +148,35 @@ def ollama_seeds():
     return ["\n".join(map(json.dumps, lines)).encode(), *recordings("ollama")]
 
 
-def decoder_target(factory, seeds):
-    return Target(partial(check_decoder, factory("model", base_url=NOWHERE)), seeds)
+def recorded_on_bedrock():
+    paths = sorted(ROOT.parent.glob("shared/wire-more/bedrock/*.json"))
+    cases = [json.loads(path.read_bytes()) for path in paths]
+    return [base64.b64decode(case.get("body_base64") or "") or case["body"].encode() for case in cases]
+
+
+def aws_event_seeds():
+    failure = clouds.aws_message(
+        {":message-type": "exception", ":exception-type": "throttlingException"}, b"{}"
+    )
+    streams = [body for body in recorded_on_bedrock() if body.startswith(b"\0")]
+    return [*bodies(clouds.converse_stream(*clouds.CONVERSE_TURN)), failure, *streams]
+
+
+def converse_seeds():
+    """An event a line, since a mutated message of the real framing would only fail its checksum."""
+    streams = [b"\n".join(AwsEvents().feed(body)) for body in aws_event_seeds()]
+    wholes = [body for body in recorded_on_bedrock() if body.startswith(b"{")]
+    return [*streams, *bodies(clouds.converse_whole(*clouds.CONVERSE_TURN)), *wholes]
+
+
+def converse_target():
+    provider = ai.bedrock("us.amazon.nova-2-lite-v1:0", base_url=NOWHERE)
+    provider.framing = Lines
+    return Target(partial(check_decoder, provider), converse_seeds)
+
+
+def decoder_target(factory, seeds, model="model"):
+    return Target(partial(check_decoder, factory(model, base_url=NOWHERE)), seeds)
 
 
 TARGETS = {
@@ -160,6 +189,10 @@ TARGETS = {
     "responses": decoder_target(ai.openai, responses_seeds),
     "anthropic": decoder_target(ai.anthropic, anthropic_seeds),
     "gemini": decoder_target(ai.gemini, gemini_seeds),
+    "aws_events": Target(partial(check_framing, AwsEvents), aws_event_seeds),
+    "converse": converse_target(),
+    "vertex_gemini": decoder_target(ai.vertex, gemini_seeds, "gemini-3.5-flash"),
+    "vertex_claude": decoder_target(ai.vertex, anthropic_seeds, "claude-opus-4-6"),
     "ollama": decoder_target(ai.ollama, ollama_seeds),
     "extraction": Target(
         check_extraction,

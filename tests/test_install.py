@@ -37,6 +37,7 @@ async def main():
 asyncio.run(main())
 print(nessi.wait(agent.run("And in Rome?", store=store)).text)
 '''
+CLOUDS = {"bedrock": "bedrock('model', region='us-east-1'", "vertex": "vertex('model', project='shop'"}
 
 
 @pytest.mark.timeout(900)
@@ -66,5 +67,8 @@ async def test_first_use(source, tmp_path):
         done = await asyncio.to_thread(run, python, "-W", "error", "-c", FIRST_USE, OLLAMA_HOST=server.url)
     assert (done.stdout, done.stderr) == ("It is sunny.\n24 1\nstop\nIt is sunny.\n", "")
     assert 'pip install ".[cli]"' in run(python.with_name("nessi"), "--help", check=False).stderr
+    for extra, call in CLOUDS.items():
+        code = f"from nessi import ai; ai.wait(ai.{call}, base_url='http://127.0.0.1:1').complete('Hi'))"
+        assert f'pip install ".[{extra}]"' in run(python, "-c", code, check=False).stderr
     for extra in ("mcp", "otel", "web", "temporal"):
         assert f'pip install ".[{extra}]"' in run(python, "-c", f"import nessi.{extra}", check=False).stderr

@@ -14,9 +14,12 @@ def _blocks(old):
 
 class Runner:
     def __init__(self, setup):
-        self.client = AsyncAnthropic(base_url=setup.url, api_key=KEY)
+        self.client = self.connect(setup.url)
         tools = [declaration(tool, "input_schema") for tool in setup.tools]
         self.options = {"model": setup.model, "system": SYSTEM_PROMPT, "tools": tools, "max_tokens": 4096}
+
+    def connect(self, url):
+        return AsyncAnthropic(base_url=url, api_key=KEY)
 
     def prepare(self, history):
         messages = [{"role": role, "content": [block]} for old in history for role, block in _blocks(old)]

@@ -12,7 +12,7 @@ def _parts(old):
 
 class Runner:
     def __init__(self, setup):
-        self.client = Client(api_key=KEY, vertexai=False, http_options={"base_url": setup.url})
+        self.client = self.connect({"base_url": setup.url})
         declarations = [declaration(tool, "parameters_json_schema") for tool in setup.tools]
         config = types.GenerateContentConfig(
             system_instruction=SYSTEM_PROMPT,
@@ -20,6 +20,9 @@ class Runner:
             automatic_function_calling={"disable": True},
         )
         self.options = {"model": setup.model, "config": config}
+
+    def connect(self, http_options):
+        return Client(api_key=KEY, vertexai=False, http_options=http_options)
 
     def prepare(self, history):
         parts = [*(each for old in history for each in _parts(old)), ("user", {"text": PROMPT})]

@@ -1,5 +1,7 @@
 """nessi with its defaults. A variant names a provider, or a way to use it."""
 
+import os
+
 import nessi
 from nessi import ai
 
@@ -24,10 +26,21 @@ def messages(history):
         yield nessi.AssistantMessage([nessi.Text(old.answer)], stop_reason="stop")
 
 
+def _provider(setup):
+    if setup.variant == "bedrock":  # so that each request is signed, as the SDK's is
+        os.environ.pop("AWS_BEARER_TOKEN_BEDROCK", None)
+        os.environ.update(AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=KEY, AWS_EC2_METADATA_DISABLED="true")
+        return ai.bedrock(f"anthropic.claude-{setup.model}", region="us-east-1", base_url=setup.url)
+    if setup.variant.startswith("vertex_"):
+        model = f"{setup.variant.removeprefix('vertex_')}-{setup.model}"
+        return ai.vertex(model, project="shop", location="global", base_url=setup.url, api_key=KEY)
+    name, path = _PROVIDERS.get(setup.variant, ("openai_compatible", "/v1"))
+    return getattr(ai, name)(setup.model, base_url=setup.url + path, api_key=KEY)
+
+
 class Runner:
     def __init__(self, setup):
-        name, path = _PROVIDERS.get(setup.variant, ("openai_compatible", "/v1"))
-        provider = getattr(ai, name)(setup.model, base_url=setup.url + path, api_key=KEY)
+        provider = _provider(setup)
         # A resolver that returns plain functions, as the simplest one would.
         tools = (lambda ctx: list(setup.tools)) if setup.variant == "resolver" else setup.tools
         self.agent = nessi.Agent(provider, system_prompt=SYSTEM_PROMPT, tools=tools, max_turns=MAX_TURNS)

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import json
 import random
+import re
 from functools import partial
 
 import pytest
@@ -43,7 +44,24 @@ TARGETS = {
     "deepseek": ("deepseek:deepseek-v4-flash", {}, rules.deepseek, None),
     "compatible": ("openai_compatible:any", {}, rules.chat, None),
     "ollama": ("ollama:qwen3", {}, rules.ollama, None),
+    "vertex-gemini": ("vertex:gemini-3.5-flash", {}, rules.vertex_gemini, rules.fits_gemini),
+    "vertex-claude": ("vertex:claude-opus-4-6", {}, rules.vertex_claude, rules.fits_vertex_claude),
+    **{
+        f"bedrock-{family}": (
+            f"bedrock:{model}",
+            {},
+            partial(rules.converse, family=family),
+            rules.fits_converse,
+        )
+        for family, model in {
+            "claude": "us.anthropic.claude-haiku-4-5-20251001-v1:0",
+            "nova": "us.amazon.nova-2-lite-v1:0",
+            "llama": "us.meta.llama4-maverick-17b-instruct-v1:0",
+            "gpt-oss": "openai.gpt-oss-120b-1:0",
+        }.items()
+    },
 }
+MARK_AT_THE_END = rb',({"cachePoint":{"type":"default"}}|"cache_control":{"type":"ephemeral"})(?=}?]}]}$)'
 ORIGINS = sorted({origin for origin, *_ in TARGETS.values()})
 IDS = ["c1", "c1", "c2", "", "functions.weather:0", "functions_weather_0", "x" * 90, "abcDEF123", "ü"]
 TEXTS = ["", " \n", "Hello", "Köln \u2028", "lone \ud83d"]
@@ -63,7 +81,7 @@ def random_assistant(rng, likely_origin):
         own = {"origin": origin, "signature": signature}
         if origin == "openai:gpt-5.2":
             own["extra"] = {"id": f"item_{rng.getrandbits(64)}"}
-        plain = own if origin and origin.startswith("gemini") else own | {"signature": None}
+        plain = own if origin and "gemini" in origin else own | {"signature": None}
         name = rng.choice(["weather", "files.read", ""])
         thinking, text = Thinking(rng.choice(TEXTS), **own), Text(rng.choice(TEXTS), **plain)
         call = ToolCall(rng.choice(IDS), name, rng.choice([{}, {"city": "Rome"}]), **plain)
@@ -111,6 +129,8 @@ async def server():
 def connect(target, server):
     origin, options, *_ = TARGETS[target]
     factory = partial(ai.openai, "gpt-5.2") if options else partial(ai.provider, origin)
+    if origin.startswith("vertex"):
+        factory, options = partial(ai.vertex, origin.partition(":")[2]), {"project": "shop"}
     return factory(base_url=server.url, api_key="test-key", **options)
 
 
@@ -152,6 +172,7 @@ async def test_each_request_starts_with_the_bytes_of_the_one_before(target, serv
     provider, messages, before = connect(target, server), [UserMessage("Hi")], b""
     for _ in range(4):
         sent = await body_sent(provider, server, messages, tools=[WEATHER], system_prompt="Be brief.")
+        sent = re.sub(MARK_AT_THE_END, b"", sent)
         assert sent.startswith(before.removesuffix(b"]}"))
         before = sent
         messages += AssistantMessage([ToolCall("a.b", "weather", {})]), ToolResultMessage("a.b", "weather", 1)

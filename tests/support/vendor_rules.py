@@ -1,5 +1,6 @@
 """What vendors demand of a request body, from their documentation and SDKs. It uses nothing of nessi."""
 
+import base64
 import json
 import re
 import types
@@ -165,6 +166,100 @@ def gemini(body, version=3):
     for tool in body.get("tools", ()):
         for function in tool["functionDeclarations"]:
             tool_parameters(function["parametersJsonSchema"])
+
+
+def vertex_gemini(body, version=3):
+    gemini(body, version)
+    parts = [part for content in body["contents"] for part in content["parts"]]
+    assert not any(
+        "id" in part.get(key, ()) for part in parts for key in ("functionCall", "functionResponse")
+    )
+
+
+def vertex_claude(body):
+    anthropic(body)
+    assert body["anthropic_version"] == "vertex-2023-10-16" and not body.keys() & {"model", "cache_control"}
+
+
+def fits_vertex_claude(body):
+    fits_anthropic({key: value for key, value in body.items() if key != "anthropic_version"} | {"model": "m"})
+
+
+@cache
+def _converse_shape():
+    from botocore.session import get_session
+
+    return get_session().get_service_model("bedrock-runtime").operation_model("ConverseStream").input_shape
+
+
+def fits_converse(body):
+    """botocore's own validation, and the enums, patterns and maxima of its model, which it leaves to the server."""
+    from botocore.validate import validate_parameters
+
+    def check(value, shape):
+        rules = shape.metadata
+        if shape.type_name == "structure" and not shape.is_document_type:
+            for key, item in value.items():
+                check(item, shape.members[key])
+        elif shape.type_name == "list":
+            for item in value:
+                check(item, shape.member)
+        elif shape.type_name == "blob":
+            assert base64.b64decode(value, validate=True)
+        assert "enum" not in rules or value in rules["enum"]
+        assert "pattern" not in rules or re.fullmatch(rules["pattern"], value)
+        assert "max" not in rules or (value if isinstance(value, int | float) else len(value)) <= rules["max"]
+
+    try:
+        validate_parameters(body | {"modelId": "model"}, _converse_shape())
+    except Exception as error:
+        raise AssertionError(error) from None
+    check(body, _converse_shape())
+
+
+def converse(body, family):
+    """`family` is "claude", "nova" or any other word."""
+    messages = body["messages"]
+    assert [each["role"] for each in messages] == ["user", "assistant"] * (len(messages) // 2) + ["user"]
+    inside = {"claude": {"image", "document"}, "nova": {"image"}}.get(family, set())
+    beside = {"claude": {"text", "image"}, "nova": {"text", "image", "document"}}.get(family, set())
+    open_calls, ids, names = [], [], []
+    for message in messages:
+        content = message["content"]
+        kinds = [next(iter(block)) for block in content]
+        assert content and kinds[-1] != "reasoningContent"
+        assert message["role"] == "user" or not {"image", "document"} & set(kinds)
+        assert "document" not in kinds or "text" in kinds, "a document needs a text beside it"
+        assert ("document", "cachePoint") not in pairwise(kinds)
+        assert family != "nova" or ("toolResult", "cachePoint") not in pairwise(kinds)
+        results = [block["toolResult"] for block in content if "toolResult" in block]
+        if message["role"] == "user":
+            assert [result["toolUseId"] for result in results] == open_calls
+            assert not results or set(kinds[len(results) :]) <= {"cachePoint", *beside}
+        uses = [block["toolUse"] for block in content if "toolUse" in block]
+        open_calls = [use["toolUseId"] for use in uses if "type" not in use]
+        ids += open_calls
+        assert not uses or body["toolConfig"]["tools"], "toolConfig must be defined when using toolUse"
+        for result in results if message["role"] == "user" else ():
+            assert result["content"] and all(each.keys() <= {"text", *inside} for each in result["content"])
+            assert "status" not in result or family in ("claude", "nova")
+        for block in [*content, *(each for result in results for each in result["content"])]:
+            assert block.get("text", "x").strip(), "blank text"
+            names += [block["document"]["name"]] if "document" in block else []
+            if family == "claude" and "reasoningText" in block.get("reasoningContent", ()):
+                assert block["reasoningContent"]["reasoningText"]["signature"]
+    _unique(ids)
+    _unique(names)
+    assert all(re.fullmatch(r"[a-zA-Z0-9()\[\]-]+( [a-zA-Z0-9()\[\]-]+)*", name) for name in names)
+    assert json.dumps(body).count('"cachePoint"') <= (4 if family in ("claude", "nova") else 0)
+    thinking = body.get("additionalModelRequestFields", {}).get("thinking", {})
+    if thinking.get("type") in ("enabled", "adaptive"):
+        assert "temperature" not in body["inferenceConfig"] and "toolChoice" not in body.get("toolConfig", ())
+        assert 1024 <= thinking.get("budget_tokens", 1024) < body["inferenceConfig"]["maxTokens"]
+    for tool in body.get("toolConfig", {}).get("tools", ()):
+        assert family == "claude" or "cachePoint" not in tool
+        if "toolSpec" in tool:
+            tool_parameters(tool["toolSpec"]["inputSchema"]["json"])
 
 
 def responses(body):

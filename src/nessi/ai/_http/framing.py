@@ -94,7 +94,8 @@ class AwsEvents(Lines):
     def feed(self, chunk: bytes) -> list[bytes]:
         if self._is_damaged:
             return []
-        frames, at, data = [], 0, self._partial
+        frames: list[bytes] = []
+        at, data = 0, self._partial
         data += chunk
         while len(data) - at >= _PRELUDE.size:
             length, header_length, checksum = _PRELUDE.unpack_from(data, at)

@@ -11,8 +11,8 @@ from .._request import Request
 # The caller's options that only tune an answer, each with how refusals name it.
 _OPTIONS = {
     "temperature": "temperature",
-    "reasoning_effort": r"\beffort\b|reasoning_?(effort|config)|thinking[._ ]?(level|budget|config|type)|adaptive thinking"
-    r"|support (thinking|reasoning)|['\"`]reasoning['\"`]",
+    "reasoning_effort": r"\beffort\b|reasoning_?(effort|config)|thinking[._ ]?(level|budget|config|type)"
+    r"|adaptive thinking|support (thinking|reasoning)|['\"`]reasoning['\"`]",
 }
 # What adapters add by themselves, each with the `extra_body` that removes it.
 _ADDITIONS: dict[str, dict[str, Any]] = {

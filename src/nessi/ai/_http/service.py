@@ -129,7 +129,7 @@ class Service:
             proxy = ""  # a proxy's own localhost is not the one that a default address means
         timeouts = options.get("timeouts") or Timeouts()
         headers = self._headers(key_headers)
-        sign = self.sign_in and partial(self._sign, self.sign_in)
+        sign = partial(self._sign, self.sign_in) if self.sign_in else None
         return Endpoint(url.geturl(), headers, timeouts, options.get("session"), proxy, sign)
 
     async def _sign(

@@ -256,8 +256,8 @@ class ConverseDecoder(Decoder):
                     }
                     self.reply.add(VendorBlock(_name_of(block), {"toolUse": fields}), draft)
             elif block.tool_result:
-                fields = {"content": pieces} | block.tool_result
-                self.reply.add(VendorBlock(_name_of(block), {"toolResult": fields}), draft)
+                result = {"content": pieces} | block.tool_result
+                self.reply.add(VendorBlock(_name_of(block), {"toolResult": result}), draft)
             elif block.image and pieces:
                 try:
                     image = b"".join(map(base64.b64decode, pieces))

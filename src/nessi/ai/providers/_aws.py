@@ -37,6 +37,7 @@ class AwsSignIn(FromLibrary["ReadOnlyCredentials"]):
         with needs_extra("bedrock"):
             from botocore import exceptions
             from botocore.session import get_session
+        self._current = None  # the source is fresh again a moment before its new keys are kept
         try:
             if (source := self._source) is None:
                 session = get_session()

@@ -68,7 +68,7 @@ class _OnVertex(HttpProvider):
         return f"{start}/{quote(name, safe='/@:')}"
 
     async def _post(self, reply: Reply, encoder: BodyEncoder) -> "Response":
-        if not self.project:
+        if not (self.project or "_endpoint" in vars(self)):
             self._service.endpoint("")  # settles whether a key is used in place of Google's sign-in
             if isinstance(sign_in := self._service.sign_in, GoogleSignIn):
                 await self._service.in_time(sign_in.current())
