@@ -94,8 +94,9 @@ class Endpoint:
         sign: Callable[[str, Mapping[str, str], Sequence[bytes]], Awaitable[dict[str, str]]] | None = None,
     ) -> None:
         self.url = URL(url)
-        if "%3A" in (path := urlsplit(url).path):  # yarl would unescape it, and AWS's clients do not
-            self.url = self.url.with_path(path, encoded=True).with_query(self.url.query)
+        if "%3A" in urlsplit(url).path:  # yarl has unescaped it, and AWS's clients do not
+            path = self.url.raw_path
+            self.url = URL(str(self.url).replace(path, path.replace(":", "%3A"), 1), encoded=True)
         self.sign = sign
         self.timeouts = timeouts
         self.session = session
