@@ -8,9 +8,10 @@ from itertools import count
 from typing import Any, Self, Unpack
 from urllib.parse import quote
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
+from ..._base.ids import new_id
 from ..._base.json import to_json
 from ..._base.limits import MB
 from .._errors import ProviderError
@@ -49,7 +50,7 @@ _FORMATS = {
 }
 _FORMATS |= {MEDIA_TYPES[name]: ("document", "txt") for name in ("json", "xml", "tsv")}
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
-_NUMBER = b"\0"  # JSON never holds this byte, so it can stand for a document's number until the body is whole
+_NUMBER = new_id().encode()  # stands for a document's number until the body is whole, and is never sent
 _NO_TOOL = ToolSpec("no_tool", "Does nothing. No tools are available now, so do not call any.", {})
 _NOVA_TOOLS = {
     "web_search": {"systemTool": {"name": "nova_grounding"}},
@@ -345,7 +346,7 @@ def _file(file: File) -> dict[str, Any]:
     block: dict[str, Any] = {"format": format, "source": source}
     if kind == "document":
         name = " ".join(re.findall(r"[a-zA-Z0-9-]+", file.filename or ""))[:100].strip() or "document"
-        block["name"] = Raw(b'"%s (%s)"' % (name.encode(), _NUMBER))
+        block["name"] = f"{name} ({_NUMBER.decode()})"
     return {kind: block}
 
 
