@@ -59,6 +59,7 @@ _NOVA_TOOLS = {
 _TAKES_FORMAT = (
     r"gemma-3-(12|27)b|minimax-m2|mistral-large-3|ministral-3|magistral|voxtral|nemotron|qwen3|glm-|kimi"
 )
+_THINKS_ACROSS_CALLS = "gpt-oss|minimax|kimi"  # others refuse unsigned thinking, or ignore it
 _THREE_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -207,21 +208,23 @@ class Converse(HttpProvider):
 
     def messages(self, round: Round) -> list[Any]:
         said = [_Said("assistant", self._assistant_content(round))] if round.blocks else []
-        results: list[object] = []
+        content: list[object] = []
         parts: list[Text | File] = []
         for result in round.results:
             if self._calls_as_text:
                 parts += Text(f"[{result.name} returned: {result_text(result.result)}]"), *result.files
             else:
-                results.append(self._result(result, parts))
+                content.append(self._result(result, parts))
+        if not (parts or round.user):
+            said.append(_Said("user", content or [_Text("Continue.")]))
+            return said
         parts += round.user
-        if results and any(_kind(part) not in self._family.beside_results for part in parts):
-            said += _Said("user", results), _Said("assistant", [_Text("I have the results.")])
-            results = []
-        content = results + [_Text(part.text) if type(part) is Text else _file(part) for part in parts]
-        if not content:
-            content.append(_Text("Continue."))
-        elif parts and type(parts[-1]) is not Text and any(_kind(part) == "document" for part in parts):
+        if content and any(_kind(part) not in self._family.beside_results for part in parts):
+            said += _Said("user", content), _Said("assistant", [_Text("I have the results.")])
+            content = []
+        for part in parts:
+            content.append(_Text(part.text) if type(part) is Text else _file(part))
+        if type(part) is not Text and any(_kind(each) == "document" for each in parts):
             # A document needs a text in its message, and a cache point cannot follow one.
             content.append(_Text("(End of the files.)"))
         said.append(_Said("user", content))
@@ -229,31 +232,31 @@ class Converse(HttpProvider):
 
     def _assistant_content(self, round: Round) -> list[object]:
         content: list[object] = []
-        end = 0
         for block in round.blocks:
-            if type(block) is Thinking:
-                if block.extra and "redacted" in block.extra:
-                    content.append({"reasoningContent": {"redactedContent": block.signature}})
-                elif block.signature:
-                    text = {"text": block.thinking, "signature": block.signature}
-                    content.append({"reasoningContent": {"reasoningText": text}})
-                elif round.results and block.thinking and re.search("gpt-oss|minimax|kimi", self.model):
-                    content.append({"reasoningContent": {"reasoningText": {"text": block.thinking}}})
-                continue
-            if type(block) is Text and block.text and not block.text.isspace():
-                content.append(_Text(block.text))
-            elif type(block) is ToolCall and self._calls_as_text:
-                content.append(_Text(f"[I called {block.name} with {to_json(block.args)}]"))
+            if type(block) is Text:
+                if block.text and not block.text.isspace():
+                    content.append(_Text(block.text))
             elif type(block) is ToolCall:
-                content.append(_Call(_ToolUse(block.id, block.name, block.args)))
-            elif type(block) is VendorBlock and not self._calls_as_text and _is_paired(block, round):
-                content.append(block.data)
-            elif type(block) is File:  # only the user's messages take files
-                content.append(_Text(f"[I made a file of type {block.media_type} here.]"))
-            else:
-                continue
-            end = len(content)
-        return content[:end] or [_Text("[No answer.]")]  # a message may not end in thinking
+                content.append(
+                    _Text(f"[I called {block.name} with {to_json(block.args)}]")
+                    if self._calls_as_text
+                    else _Call(_ToolUse(block.id, block.name, block.args))
+                )
+            elif type(block) is VendorBlock:
+                if not self._calls_as_text and _is_paired(block, round):
+                    content.append(block.data)
+            elif type(block) is Thinking:
+                if block.extra and "redacted" in block.extra:
+                    content.append(_Reasoning({"redactedContent": block.signature}))
+                elif block.signature:
+                    content.append(
+                        _Reasoning({"reasoningText": {"text": block.thinking, "signature": block.signature}})
+                    )
+                elif round.results and block.thinking and re.search(_THINKS_ACROSS_CALLS, self.model):
+                    content.append(_Reasoning({"reasoningText": {"text": block.thinking}}))
+        while content and type(content[-1]) is _Reasoning:  # a message may not end in thinking
+            content.pop()
+        return content or [_Text("[No answer.]")]
 
     def _result(self, message: ToolResultMessage, following: list[Text | File]) -> object:
         """Files that this model does not take inside a result are added to `following`."""
@@ -298,6 +301,10 @@ class _Said(_Wire):
 
 class _Text(_Wire):
     text: str
+
+
+class _Reasoning(_Wire):
+    reasoning_content: dict[str, Any]
 
 
 class _ToolUse(_Wire):
