@@ -258,6 +258,15 @@ async def test_documents_get_names_that_bedrock_takes_each_its_own():
     assert [each["format"] for each in blocks] == ["csv", "csv", "pdf"] * 40 + ["csv"]
 
 
+async def test_a_file_in_s3_is_named_and_one_on_the_web_is_an_error():
+    body = await sent(NOVA, [UserMessage([File.from_url("s3://shop/a.png")])])
+    source = {"s3Location": {"uri": "s3://shop/a.png"}}
+    assert body["messages"][0]["content"] == [{"image": {"format": "png", "source": source}}]
+    for model, url in (NOVA, "https://example.com/a.png"), (CLAUDE, "s3://shop/a.png"):
+        with pytest.raises(ai.ProviderError, match="URL"):
+            await sent(model, [UserMessage([File.from_url(url)])])
+
+
 async def test_video_goes_to_nova_and_is_an_error_for_claude():
     message = [UserMessage(["Look.", File("dmlkZW8=", "video/quicktime")])]
     video = (await sent(NOVA, message))["messages"][0]["content"][1]

@@ -26,7 +26,8 @@ from nessi.ai import (
     repair,
 )
 from tests.support import vendor_rules as rules
-from tests.support.protocols import PDF, PNG, WEATHER, body_sent
+from tests.support.clouds import CONVERSE_TURN, converse_stream
+from tests.support.protocols import PDF, PNG, WEATHER, body_sent, exchange
 from tests.support.server import Server, document
 
 # The provider, its further options, its vendor's rules, and the check against its vendor's SDK.
@@ -66,6 +67,7 @@ ORIGINS = sorted({origin for origin, *_ in TARGETS.values()})
 IDS = ["c1", "c1", "c2", "", "functions.weather:0", "functions_weather_0", "x" * 90, "abcDEF123", "ü"]
 TEXTS = ["", " \n", "Hello", "Köln \u2028", "lone \ud83d"]
 FILES = [PNG, PDF, File("Z2lm", "image/gif"), File("d2F2", "audio/wav"), File("", "image/png")]
+FILES += [File("YSxi", "text/csv", "a.csv"), File("bXA0", "video/mp4"), File.from_url("s3://shop/a.pdf")]
 RESULTS = [None, "", "sunny", {"$ref": "#/a"}, [1, 2], {"ok": True}]
 
 
@@ -196,6 +198,17 @@ def test_repair_loses_no_call_and_nothing_that_the_user_said():
     for seed in range(500):
         messages = random_history(seed, ORIGINS[0])
         assert contents(repair(messages)) == contents(messages), seed
+
+
+@pytest.mark.parametrize("target", TARGETS)
+async def test_a_turn_with_novas_own_blocks_moves_to_any_provider(target, server):
+    image = {"image": {"format": "png", "source": {"bytes": PNG.data}}}
+    completion, _ = await exchange(
+        ai.bedrock, "us.amazon.nova-pro-v1:0", converse_stream(image, *CONVERSE_TURN)
+    )
+    sent = await body_sent(connect(target, server), server, [UserMessage("Hi"), completion.message])
+    TARGETS[target][2](json.loads(sent))
+    assert b"Let me look." in sent and b"nova_grounding" not in sent and b"sig1" not in sent
 
 
 class Address(BaseModel):

@@ -5,6 +5,7 @@ import base64
 import itertools
 import json
 import logging
+import sys
 import threading
 from datetime import UTC, datetime, timedelta
 from urllib.parse import parse_qs
@@ -364,6 +365,21 @@ async def test_claude_on_vertex_is_cached_up_to_the_last_block():
     body, mark = server.requests[0].json, {"type": "ephemeral"}
     assert body["messages"][0]["content"] == [{"type": "text", "text": "Hi", "cache_control": mark}]
     assert body["tools"][0]["cache_control"] == mark
+
+
+@pytest.mark.parametrize(
+    ("spec", "response"), [(f"bedrock:{NOVA}", CONVERSED), (f"vertex:{GEMINI}", GENERATED)]
+)
+async def test_the_command_line_signs_in(spec, response, tmp_path, monkeypatch):
+    write_profile(tmp_path, "AKIDONE")
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    async with TokenServer(tmp_path, 3600), Server(response) as server:
+        command = "-m", "nessi", "chat", "--model", spec, "--base-url", server.url
+        pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
+        process = await asyncio.create_subprocess_exec(sys.executable, *command, cwd=tmp_path, **pipes)
+        output, _ = await process.communicate(b"Hi\n")
+    assert (process.returncode, output.strip()) == (0, b"OK") and server.requests[0].headers["authorization"]
 
 
 @pytest.mark.parametrize(

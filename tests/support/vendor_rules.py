@@ -140,7 +140,8 @@ def _anthropic_block(block):
         case "image":
             assert block["source"]["media_type"] in IMAGES and block["source"]["data"]
         case "document":
-            assert block["source"]["media_type"] == "application/pdf" and block["source"]["data"]
+            kind = {"base64": "application/pdf", "text": "text/plain"}[block["source"]["type"]]
+            assert block["source"]["media_type"] == kind and block["source"]["data"]
 
 
 def gemini(body, version=3):

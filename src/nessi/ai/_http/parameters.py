@@ -12,7 +12,7 @@ from .._request import Request
 _OPTIONS = {
     "temperature": "temperature",
     "reasoning_effort": r"\beffort\b|reasoning_?(effort|config)|thinking[._ ]?(level|budget|config|type)"
-    r"|adaptive thinking|support (thinking|reasoning)|['\"`]reasoning['\"`]",
+    r"|adaptive thinking|outputConfig|support (thinking|reasoning)|['\"`]reasoning['\"`]",
 }
 # What adapters add by themselves, each with the `extra_body` that removes it.
 _ADDITIONS: dict[str, dict[str, Any]] = {

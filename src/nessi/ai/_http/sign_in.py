@@ -8,6 +8,7 @@
 import asyncio
 import inspect
 import logging
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ Signed: TypeAlias = tuple[dict[str, str], Sequence[str]]
 """The headers to add, and the secrets in them."""
 
 _THREAD = "nessi-sign-in"
+_TOKEN = re.compile(r"eyJ[\w.-]{20,}|ya29\.[\w.-]+|1//[\w-]{20,}")  # a JWT, and Google's two kinds
 _starting = threading.Lock()  # a provider may serve several event loops
 
 
@@ -103,6 +105,9 @@ def _is_safe(record: logging.LogRecord) -> bool:
 
 
 def failed(why: str, *, is_outage: bool = False) -> ProviderError:
+    """A token service may quote what it was sent."""
     return ProviderError(
-        f"cannot sign in: {why}", retryable=is_outage, reason="connection" if is_outage else "auth"
+        f"cannot sign in: {_TOKEN.sub('***', why)}",
+        retryable=is_outage,
+        reason="connection" if is_outage else "auth",
     )

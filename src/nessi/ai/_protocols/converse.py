@@ -35,6 +35,7 @@ from .._request import Completion, Options, Request, ResponseFormat, ToolSpec, r
 from .._schemas.vendors import anthropic_schema, schema_prompt, tool_schema
 from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
 from .anthropic import Messages
+from .chat import NO_ANSWER
 from .converse_decoder import ConverseDecoder
 from .models import NOT_CLAUDE, claude_version
 
@@ -48,7 +49,6 @@ _FORMATS = {
     }.items()
     for name in names.split()
 }
-_FORMATS |= {MEDIA_TYPES[name]: ("document", "txt") for name in ("json", "xml", "tsv")}
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 _NUMBER = new_id().encode()  # stands for a document's number until the body is whole, and is never sent
 _NO_TOOL = ToolSpec("no_tool", "Does nothing. No tools are available now, so do not call any.", {})
@@ -107,6 +107,8 @@ class Converse(HttpProvider):
             media_types=self._family.files,
             image_limit=(25 if self._is_nova else 5) * MB,
             file_limit=25 * MB,
+            url_types=() if self._claude else ("",),
+            url_schemes=("s3",),
         )
 
     def path(self) -> str:
@@ -219,12 +221,12 @@ class Converse(HttpProvider):
             said.append(_Said("user", content or [_Text("Continue.")]))
             return said
         parts += round.user
-        if content and any(_kind(part) not in self._family.beside_results for part in parts):
+        if content and not set(map(_kind, parts)).issubset(self._family.beside_results):
             said += _Said("user", content), _Said("assistant", [_Text("I have the results.")])
             content = []
         for part in parts:
             content.append(_Text(part.text) if type(part) is Text else _file(part))
-        if type(part) is not Text and any(_kind(each) == "document" for each in parts):
+        if type(part) is not Text and "document" in map(_kind, parts):
             # A document needs a text in its message, and a cache point cannot follow one.
             content.append(_Text("(End of the files.)"))
         said.append(_Said("user", content))
@@ -256,20 +258,26 @@ class Converse(HttpProvider):
                     content.append(_Reasoning({"reasoningText": {"text": block.thinking}}))
         while content and type(content[-1]) is _Reasoning:  # a message may not end in thinking
             content.pop()
-        return content or [_Text("[No answer.]")]
+        return content or [_Text(NO_ANSWER)]
 
     def _result(self, message: ToolResultMessage, following: list[Text | File]) -> object:
         """Files that this model does not take inside a result are added to `following`."""
         text, family = result_text(message.result), self._family
         if not text or text.isspace():  # blank text is refused
             text = to_json(text)
+        if not (message.files or message.is_error):
+            return _Result(_ToolResult(message.call_id, [_Text(text)]))
         content: list[object] = [
             _Text(f"Error: {text}" if message.is_error and not family.has_status else text)
         ]
-        if message.files:
-            content += [_file(file) for file in message.files if _kind(file) in family.in_results]
-            if others := [file for file in message.files if _kind(file) not in family.in_results]:
-                following += Text(f"Files returned by {message.name}:"), *others
+        others = []
+        for file in message.files:
+            if _kind(file) in family.in_results and not file.url:
+                content.append(_file(file))
+            else:
+                others.append(file)
+        if others:
+            following += Text(f"Files returned by {message.name}:"), *others
         status = "error" if message.is_error and family.has_status else None
         return _Result(_ToolResult(message.call_id, content, status))
 
@@ -290,7 +298,7 @@ class Converse(HttpProvider):
 # What most of a long history is made of. Structs are made and encoded faster than dicts.
 
 
-class _Wire(Struct, gc=False, rename="camel", omit_defaults=True):
+class _Wire(Struct, gc=False, rename="camel"):
     pass
 
 
@@ -317,7 +325,7 @@ class _Call(_Wire):
     tool_use: _ToolUse
 
 
-class _ToolResult(_Wire):
+class _ToolResult(_Wire, omit_defaults=True):
     tool_use_id: str
     content: list[object]
     status: str | None = None

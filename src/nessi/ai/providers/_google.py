@@ -1,6 +1,5 @@
 """Google's Application Default Credentials, as google-auth finds and refreshes them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ from .._errors import ProviderError
 from .._http.sign_in import FromLibrary, Signed, failed
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-_TOKEN = re.compile(r"eyJ[\w.-]{20,}|ya29\.[\w.-]+|1//[\w-]{20,}")  # a JWT, an access token, a refresh token
 
 
 class GoogleSignIn(FromLibrary[dict[str, str]]):
@@ -34,7 +32,9 @@ class GoogleSignIn(FromLibrary[dict[str, str]]):
             source.apply(headers)
         except Exception as error:
             self._source = None  # the user may sign in again meanwhile
-            why = _TOKEN.sub("***", str(error.args[0] if error.args else type(error).__name__))
+            why = str(
+                error.args[0] if error.args else type(error).__name__
+            )  # the second is the whole response
             is_outage = isinstance(error, TransportError) or getattr(error, "retryable", False)
             failure = failed(why, is_outage=is_outage)
         else:

@@ -2,9 +2,13 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 from urllib.parse import quote
 
+from msgspec.structs import replace
+
+from ..._base.limits import MB
 from .._errors import ProviderError
 from .._history.repair import Round
 from .._http.body import BodyEncoder
@@ -94,6 +98,9 @@ class _Gemini(_OnVertex, GenerateContent):
 
 
 class _Claude(_OnVertex, Messages):
+    rules = replace(Messages.rules, url_types=(), image_limit=5 * MB)
+    vendor_forms: Mapping[str, Mapping[str, Any]] = {"web_search": Messages.vendor_forms["web_search"]}
+
     def path(self) -> str:
         return f"{self._resource('v1', 'anthropic')}:{'streamRawPredict' if self.streams else 'rawPredict'}"
 
