@@ -87,22 +87,14 @@ class Workspace:
 def make_agent(provider: nessi.ai.Provider | str, workspace: Workspace) -> nessi.Agent:
     reader = nessi.Agent(
         provider,
-        agent_id="explorer",
+        agent_id="explore",
+        description="Reads through the project and answers one question, which keeps your context small.",
         system_prompt="Answer the question about the project's code, naming the files.",
         tools=[workspace.list_files, workspace.read_file],
         compactor=nessi.summarize(),
         # Some providers do not know their window.
         compact_at=lambda ctx: ctx.tokens > 0.8 * (ctx.provider.context_window or 32_000),
     )
-
-    @nessi.tool(parallel=True, idempotent=True)
-    async def explore(question: str, ctx: nessi.ToolContext) -> str:
-        """Have a helper read through the project and answer one question, which keeps your context small."""
-        try:
-            return (await reader.run(question, credits=ctx.credits)).text
-        except nessi.LoopError as error:
-            raise nessi.ToolError(f"The helper stopped: {error.result.reason}.") from error
-
     return reader.replace(
         agent_id="coder",
         system_prompt=PROMPT,
@@ -111,7 +103,7 @@ def make_agent(provider: nessi.ai.Provider | str, workspace: Workspace) -> nessi
             workspace.read_file,
             workspace.write_file,
             workspace.run_command,
-            explore,
+            reader.as_tool(parallel=True),
         ],
     )
 
@@ -168,6 +160,8 @@ async def work(agent: nessi.Agent, task: str, budget: nessi.Budget) -> nessi.Loo
                     show(event.delta, end="")
                 case nessi.ToolExecutionStart():
                     show(f"\n[{event.name} {event.args.get('path', '')}]")
+                case nessi.SubAgentEvent(event=nessi.ToolExecutionStart() as inner):
+                    show(f"[{event.name}: {inner.name} {inner.args.get('path', '')}]")
                 case nessi.ToolActionRequest():
                     keyboard.ask(event.call_id)
                     show(f"Run {event.args['command']!r}? [y/N]")

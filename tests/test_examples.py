@@ -4,7 +4,9 @@ import asyncio
 import json
 import os
 import runpy
+import select
 import sys
+import time
 from asyncio.subprocess import PIPE
 
 import pytest
@@ -30,10 +32,10 @@ def ollama_says(text="", **call):
     return Response([json.dumps(frame).encode() + b"\n"], headers={"content-type": "application/x-ndjson"})
 
 
-async def start(name, server, *args):
+async def start(name, server, *args, stdin=PIPE):
     command = (sys.executable, ROOT / "examples" / name, "ollama:test", *args)
     env = os.environ | {"OLLAMA_HOST": server.url}
-    return await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env)
+    return await asyncio.create_subprocess_exec(*command, stdin=stdin, stdout=PIPE, stderr=PIPE, env=env)
 
 
 async def test_extract_prints_a_record_for_each_line_and_goes_on_after_a_failure(tmp_path):
@@ -89,17 +91,22 @@ async def close_input(process):
 
 
 async def test_coder_is_steered_by_a_typed_line_and_ends_with_its_input_open(tmp_path):
+    keys, keyboard = os.pipe()
+    os.write(keyboard, b"Use tabs.\n\n")
+
     def answer(request):
-        steered = any(message["content"] == "Use tabs." for message in request.json["messages"])
-        reply = ollama_says("Tabs it is.") if steered else ollama_says(name="list_files", arguments={})
-        reply.chunks.insert(0, 0.2)  # or all turns could be used up before the keyboard's thread has run
-        return reply
+        # Or all turns could be over first. The empty line is read only once the one before has been handled.
+        while select.select([keys], [], [], 0)[0]:
+            time.sleep(0.01)
+        steered = any("Use tabs." in message["content"] for message in request.json["messages"])
+        return ollama_says("Tabs it is.") if steered else ollama_says(name="list_files", arguments={})
 
     async with Server(answer) as server:
-        process = await start("coder.py", server, tmp_path, "Go.")
-        process.stdin.write(b"Use tabs.\n")
-        assert await process.wait() == 0
-        out, _ = await close_input(process)
+        process = await start("coder.py", server, tmp_path, "Go.", stdin=keys)
+        out, _ = await process.communicate()
+    os.close(keys)
+    os.close(keyboard)
+    assert process.returncode == 0
     assert b"[steered: Use tabs.]" in out
     assert b"Tabs it is." in out
 
@@ -135,7 +142,7 @@ async def test_coders_helper_spends_its_credits_and_only_reads(tmp_path):
         return nessi.AssistantMessage([block], usage=nessi.Usage(tokens, 0))
 
     provider = Scripted(
-        costing(10, Scripted.call("explore", question="Where?")), costing(95, nessi.Text("Here."))
+        costing(10, Scripted.call("explore", task="Where?")), costing(95, nessi.Text("Here."))
     )
     budget = nessi.Budget(100)
     with pytest.raises(nessi.LoopError) as caught:
