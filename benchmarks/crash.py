@@ -1,9 +1,10 @@
 """Kill workers with SIGKILL in the middle of their loops, and check what the stores promise.
 
-    python benchmarks/crash.py [--kills 1000] [--store sqlite|postgres] [--sabotage]
+    python benchmarks/crash.py [--kills 1000] [--store sqlite|postgres] [--team] [--sabotage]
 
 Four workers fight over the same conversations. Each notes in a ledger, apart from the store, every
 start of its tool and every message that it was told is stored. Postgres is a throwaway server.
+With --team, a loop hands over to an agent that runs two sub-agents at once, whose calls need approval.
 """
 
 import argparse
@@ -19,10 +20,11 @@ import uuid
 from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import nessi
-from nessi.records import CallStarted, Compacted, LoopEnded
+from nessi.records import CallStarted, Compacted, LoopEnded, Nested
 from nessi.stores import Postgres, SQLite
 from nessi.testing import Scripted
 
@@ -61,6 +63,7 @@ class Ledger:
 class Job:
     conversation: str
     ledger: Ledger
+    is_team: bool
 
 
 @nessi.tool(parallel=True)
@@ -78,6 +81,66 @@ def model(request):
     return [uuid.uuid4().hex, *calls]
 
 
+@nessi.tool(parallel=True, needs_approval=True)
+async def refund(ctx: nessi.ToolContext[Job], receipt: str) -> str:
+    """The same, and it must not happen without its approval."""
+    ctx.deps.ledger.note("refund", ctx.deps.conversation, receipt)
+    ctx.deps.ledger.note("start", ctx.deps.conversation, receipt)
+    await asyncio.sleep(random.uniform(0, 0.01))
+    return receipt
+
+
+def member(agent_id, *turns, **options):
+    """Makes the calls of one of `turns` in each reply of its own, and then answers."""
+
+    def reply(request):
+        done = sum(each.role == "assistant" and each.agent_id == agent_id for each in request.messages)
+        names = turns[done] if done < len(turns) else ()
+        keys = {"pay": ["receipt"], "refund": ["receipt"], "clerk": ["task"]}
+        calls = [Scripted.call(name, **dict.fromkeys(keys.get(name, ()), uuid.uuid4().hex)) for name in names]
+        return [uuid.uuid4().hex, *calls]
+
+    return nessi.Agent(Scripted(reply, repeat=True), agent_id=agent_id, **options)
+
+
+def team():
+    clerk = member("clerk", ["pay", "refund"], tools=[pay, refund])
+    billing = member(
+        "billing", ["clerk", "clerk"], ["transfer_to_desk"], tools=[clerk.as_tool(parallel=True)]
+    )
+    return member("desk", ["transfer_to_billing"], team=[billing])
+
+
+def roles_of(snapshot):
+    """The roles of its messages, with each sub-agent's in front of its result."""
+    return [
+        role
+        for message in snapshot.messages
+        for inner in (
+            [*snapshot.sub_agents(message.call_id), None] if message.role == "tool_result" else [None]
+        )
+        for role in (roles_of(inner) if inner else [message.role])
+    ]
+
+
+def all_messages(snapshot):
+    for message in snapshot.messages:
+        yield message
+        for inner in snapshot.sub_agents(message.call_id) if message.role == "tool_result" else ():
+            yield from all_messages(inner)
+
+
+ALONE = ["user", *["assistant", "tool_result", "tool_result"] * TOOL_TURNS, "assistant"]
+CLERK = ["user", "assistant", "tool_result", "tool_result", "assistant", "tool_result"]
+TEAM = ["user", "assistant", "tool_result", "assistant", *CLERK * 2, "assistant", "tool_result", "assistant"]
+
+
+def without_start(record):
+    if isinstance(record, Nested):
+        return Nested(record.call_id, record.position, without_start(record.record), writer=record.writer)
+    return Compacted("", writer=record.writer) if isinstance(record, CallStarted) else record
+
+
 class Forgetful(nessi.Store):
     """For --sabotage: it keeps a call's start from the next process."""
 
@@ -85,10 +148,7 @@ class Forgetful(nessi.Store):
         self.store, self.claim = store, store.claim
 
     async def load(self, after):
-        records = await self.store.load(after)
-        return [
-            Compacted("", writer=each.writer) if isinstance(each, CallStarted) else each for each in records
-        ]
+        return list(map(without_start, await self.store.load(after)))
 
     async def append(self, records, expected_length):
         await self.store.append(records, expected_length)
@@ -96,23 +156,38 @@ class Forgetful(nessi.Store):
 
 async def converse(store, job, on_event=lambda event: None):
     """Run or resume the conversation's one loop, as a job queue would."""
-    agent = nessi.Agent(Scripted(model, repeat=True), tools=[pay])
-    async for event in agent.run("Pay.", store=store, loop_id="job", deps=job):
-        on_event(event)
-        match event:
-            case nessi.LoopStart():
-                job.ledger.note("began", job.conversation, os.getpid())
-            case nessi.IssueEvent(issue=issue) if issue.kind == "runtime_error":
-                job.ledger.note("deposed" if "Another" in issue.message else "failed", job.conversation, 1)
-                return False
-            case nessi.TurnEnd(message=message) if message:
-                job.ledger.note("stored", job.conversation, message.text)
-            case nessi.ToolExecutionEnd(is_error=False):
-                job.ledger.note("stored", job.conversation, event.result)
-    return event.reason == "stop"
+    agent = team() if job.is_team else nessi.Agent(Scripted(model, repeat=True), tools=[pay])
+    requests, reason = [], "paused"
+    while reason == "paused":  # some requests are answered in the running loop, and some after a pause
+        on_request = random.choice(["wait", "pause"])
+        loop = agent.run("Pay.", store=store, loop_id="job", deps=job, on_request=on_request)
+        for request in requests:
+            loop.push(answer_to(request))
+        async for outer in loop:
+            on_event(outer)
+            event = outer.event if isinstance(outer, nessi.SubAgentEvent) else outer
+            match event:
+                case nessi.LoopStart() if event is outer:
+                    job.ledger.note("began", job.conversation, os.getpid())
+                case nessi.ToolActionRequest() if on_request == "wait":
+                    loop.push(answer_to(event))
+                case nessi.IssueEvent(issue=issue) if issue.kind == "runtime_error":
+                    is_deposed = "Another" in issue.message or "an earlier write" in issue.message
+                    job.ledger.note("deposed" if is_deposed else "failed", job.conversation, 1)
+                    return False
+                case nessi.TurnEnd(message=message) if message:
+                    job.ledger.note("stored", job.conversation, message.text)
+                case nessi.ToolExecutionEnd(is_error=False, paused=False, name="pay" | "refund"):
+                    job.ledger.note("stored", job.conversation, event.result)
+        requests, reason = event.pending, event.reason
+    return reason == "stop"
 
 
-def work(open_store, ledger, finished, live, in_loop):
+def answer_to(request):
+    return nessi.ApprovalResponse(request.call_id, random.random() < 0.8)
+
+
+def work(open_store, job_for, finished, live, in_loop):
     """Take up the oldest unfinished conversations, without end. `live` counts this worker's loops."""
 
     async def attempt(number):
@@ -120,7 +195,7 @@ def work(open_store, ledger, finished, live, in_loop):
 
         def on_event(event):
             nonlocal started
-            if isinstance(event, nessi.LoopStart):
+            if isinstance(event, nessi.LoopStart) and not started:
                 started = True
                 live.value += 1
             elif isinstance(event, nessi.ToolExecutionStart) and not in_loop.closed:
@@ -128,7 +203,7 @@ def work(open_store, ledger, finished, live, in_loop):
                 in_loop.close()
 
         with suppress(nessi.SessionBusy):
-            if await converse(open_store(str(number)), Job(str(number), ledger), on_event):
+            if await converse(open_store(str(number)), job_for(str(number)), on_event):
                 finished[number] = 1
         live.value -= started
 
@@ -144,14 +219,14 @@ def work(open_store, ledger, finished, live, in_loop):
     asyncio.run(main())
 
 
-def kill_workers(open_store, ledger, kills, chance):
+def kill_workers(open_store, job_for, kills, chance):
     """Returns how many loops were cut off. Only a kill that cut off at least one counts."""
     fork = multiprocessing.get_context("fork")
     finished = fork.RawArray("b", 1000 * (kills + 10))
 
     def start():
         live, (heard, in_loop) = fork.RawValue("i"), fork.Pipe(duplex=False)
-        worker = fork.Process(target=work, args=(open_store, ledger, finished, live, in_loop), daemon=True)
+        worker = fork.Process(target=work, args=(open_store, job_for, finished, live, in_loop), daemon=True)
         worker.start()
         in_loop.close()
         return worker, live, heard
@@ -176,27 +251,34 @@ def kill_workers(open_store, ledger, kills, chance):
     return cut_off
 
 
-async def audit(database, open_store, ledger):
+async def audit(database, open_store, job_for, ledger):
     """Finish what is left, then compare the store with the ledger."""
     ids = {info.id for info in await database.sessions()} | {id for id, _ in ledger.read()["began"]}
-    unfinished = unknown = 0
-    stored, asked = set(), set()
+    unfinished = unknown = misplaced = 0
+    listed, waiting = defaultdict(list), await database.pending()
+    for each in waiting:
+        listed[each.session].append(each.request)
+    stored, asked, approved = set(), set(), set()
     for id in ids:
         async with asyncio.timeout(30):
             while (await database.session(id).state()).running:
                 await asyncio.sleep(0.05)
-        await converse(open_store(id), Job(id, ledger))
-        messages, last = await database.session(id).messages(), (await database.session(id).load(0))[-1]
-        roles = ["user", *["assistant", "tool_result", "tool_result"] * TOOL_TURNS, "assistant"]
-        is_whole = [message.role for message in messages] == roles
+        store, job = database.session(id), job_for(id)
+        misplaced += listed[id] != (await store.state()).pending
+        await converse(open_store(id), job)
+        snapshot, last = await store.snapshot(), (await store.load(0))[-1]
+        is_whole = roles_of(snapshot) == (TEAM if job.is_team else ALONE)
         unfinished += not (is_whole and isinstance(last, LoopEnded) and last.reason == "stop")
-        for message in messages:
+        approved.update(
+            (id, each.request.args["receipt"]) for each in snapshot.approvals if each.answer.approved
+        )
+        for message in all_messages(snapshot):
             if message.role == "assistant":
                 stored.add((id, message.text))
-                asked.update((id, call.args["receipt"]) for call in message.tool_calls)
+                asked.update((id, call.args.get("receipt")) for call in message.tool_calls)
             elif message.role == "tool_result" and message.is_error:
-                unknown += 1
-            elif message.role == "tool_result":
+                unknown += message.result["reason"] == "not_returned"
+            elif message.role == "tool_result" and message.name in ("pay", "refund"):
                 stored.add((id, message.result))
     await database.aclose()
     notes = ledger.read()
@@ -204,11 +286,14 @@ async def audit(database, open_store, ledger):
         "conversations": len(ids),
         "tool starts": len(notes["start"]),
         "calls closed as not_returned": unknown,
+        "approvals": len(approved),
         "loops deposed": len(notes["deposed"]),
     }
     faults = {
         "double starts": sum(count - 1 for count in Counter(notes["start"]).values()),
         "lost messages": len(set(notes["stored"]) - stored) + len(set(notes["start"]) - asked),
+        "starts without approval": len(set(notes["refund"]) - approved),
+        "conversations that pending() had wrong": misplaced,
         "unfinished conversations": unfinished,
         "store errors": len(notes["failed"]),
     }
@@ -230,10 +315,11 @@ def trial(kind, options):
             return Forgetful(database.session(id)) if options.sabotage else database.session(id)
 
         # Workers are forked with everything imported, so that they live inside loops.
-        asyncio.run(converse(nessi.MemoryStore(), Job("warm-up", Ledger(folder / "warm-up"))))
+        asyncio.run(converse(nessi.MemoryStore(), Job("warm-up", Ledger(folder / "warm-up"), options.team)))
         ledger, began = Ledger(folder / "ledger"), time.monotonic()
-        cut_off = kill_workers(open_store, ledger, options.kills, random.Random(options.seed))
-        figures, faults = asyncio.run(audit(database, open_store, ledger))
+        job_for = partial(Job, ledger=ledger, is_team=options.team)
+        cut_off = kill_workers(open_store, job_for, options.kills, random.Random(options.seed))
+        figures, faults = asyncio.run(audit(database, open_store, job_for, ledger))
     print(f"{kind}: {options.kills} kills in {time.monotonic() - began:.0f} s")
     for name, count in {"loops cut off": cut_off, **figures, **faults}.items():
         print(f"  {name}: {count}")
@@ -247,6 +333,7 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--store", choices=["sqlite", "postgres"], help="default: both")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--team", action="store_true", help="with sub-agents, hand-overs and approvals")
     parser.add_argument("--sabotage", action="store_true", help="hide stored starts, to see the check fail")
     options = parser.parse_args()
     passed = [trial(kind, options) for kind in ([options.store] if options.store else ["sqlite", "postgres"])]

@@ -36,7 +36,7 @@ def test_extras_use_only_public_names(layer):
     ("files", "foreign", "allowed"),
     [
         (["_*/**/*.py", "*.py"], "nessi.ai.", ["nessi.ai._for_loops"]),
-        (["stores/*.py"], "nessi.", ["nessi.stores", "nessi._base", "nessi.records"]),
+        (["stores/*.py"], "nessi.", ["nessi.stores", "nessi._base", "nessi._log", "nessi.records"]),
     ],
     ids=["core", "stores"],
 )

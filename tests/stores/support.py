@@ -1,10 +1,13 @@
 import asyncio
+import json
 import sqlite3
 import subprocess
 import sys
 import textwrap
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from pathlib import Path
 
+import psycopg
 import pytest
 from psycopg_pool import AsyncConnectionPool
 
@@ -117,3 +120,33 @@ def sql(place, statement):
         return postgres.sql(place, statement)
     with closing(sqlite3.connect(place)) as connection, connection:
         return connection.execute(statement).fetchall()
+
+
+POSTGRES_FORMAT_1 = """
+CREATE TABLE nessi_format (version integer PRIMARY KEY);
+CREATE TABLE nessi_sessions (
+    id text COLLATE "C" PRIMARY KEY, length bigint NOT NULL DEFAULT 0, updated_at timestamptz NOT NULL DEFAULT now(),
+    holder text COLLATE "C", held_until timestamptz
+);
+CREATE TABLE nessi_records (
+    session text COLLATE "C" REFERENCES nessi_sessions ON DELETE CASCADE, position bigint, body text NOT NULL,
+    PRIMARY KEY (session, position)
+);
+INSERT INTO nessi_format VALUES (1);
+"""
+
+
+def put_sample(place, version):
+    """Makes the database from a sample, and gives the JSON of its records. Postgres gets format 1's tables."""
+    is_postgres = "://" in place
+    with closing(sqlite3.connect(":memory:" if is_postgres else place)) as sample:
+        sample.executescript(Path(__file__).with_name(f"format-{version}.sql").read_text("utf-8"))
+        rows = sample.execute("SELECT * FROM nessi_records ORDER BY position").fetchall()
+    if is_postgres:
+        with psycopg.connect(place) as connection:
+            connection.execute(POSTGRES_FORMAT_1)
+            connection.execute(
+                "INSERT INTO nessi_sessions (id, length) VALUES (%s, %s)", (rows[0][0], len(rows))
+            )
+            connection.cursor().executemany("INSERT INTO nessi_records VALUES (%s, %s, %s)", rows)
+    return [json.loads(body) for _, _, body in rows]

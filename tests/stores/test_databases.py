@@ -114,11 +114,11 @@ async def test_a_record_that_could_not_be_read_back_is_not_written(db):
 
 async def test_newer_tables_are_refused(db, connect, place):
     await chat(db.session("a"))
-    sql(place, "UPDATE nessi_format SET version = 2")
+    sql(place, "UPDATE nessi_format SET version = 3")
     async with connect() as later:
-        with pytest.raises(nessi.StoreError, match=r"format 2.*Upgrade nessi"):
+        with pytest.raises(nessi.StoreError, match=r"format 3.*Upgrade nessi"):
             await later.sessions()
-        with pytest.raises(nessi.LoopError, match=r"format 2.*Upgrade nessi"):
+        with pytest.raises(nessi.LoopError, match=r"format 3.*Upgrade nessi"):
             await chat(later.session("a"))
     assert sql(place, "SELECT count(*) FROM nessi_records") == [(3,)]
 
@@ -126,8 +126,8 @@ async def test_newer_tables_are_refused(db, connect, place):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ('{"type":"of_the_future","v":2}', "format 2.*Upgrade nessi"),
-        ('{"type":"steered","text":"x","v":2}', "format 2.*Upgrade nessi"),
+        ('{"type":"of_the_future","v":3}', "format 3.*Upgrade nessi"),
+        ('{"type":"steered","text":"x","v":3}', "format 3.*Upgrade nessi"),
         ('{"type":"steered"}', "Record 1 of the conversation 'a' is damaged.*text"),
         ('{"type":"stee', "Record 1 of the conversation 'a' is damaged"),
     ],

@@ -68,7 +68,7 @@ async def test_a_holder_whose_lease_ran_out_goes_on_if_nobody_took_over(db):
     [
         (["SELEC 1"], 'syntax error at or near "SELEC"'),
         (["SELECT * FROM absent"], '"absent" does not exist'),
-        (["INSERT INTO nessi_format VALUES (1)"], "duplicate key"),
+        (["INSERT INTO nessi_format VALUES (2)"], "duplicate key"),
         (["SELECT $1", object()], "cannot adapt type 'object'"),
         (["SELECT pg_cancel_backend(pg_backend_pid()), pg_sleep(5)"], "canceling statement"),
         (["BEGIN"], "BEGIN and SET cannot be used"),

@@ -32,7 +32,7 @@ async def test_processes_create_the_tables_at_once(db, place):
     """
     assert await race(program, place) == ["Hello"] * 8
     assert len(await db.sessions()) == 8
-    assert sql(place, "SELECT * FROM nessi_format") == [(1,)]
+    assert sql(place, "SELECT * FROM nessi_format") == [(2,)]
 
 
 @pytest.mark.parametrize("claims", ["with claims", "by the conditional append alone"])
@@ -209,7 +209,15 @@ def test_kills_at_random_moments_start_nothing_twice_and_lose_nothing(place):
     assert figures["calls closed as not_returned"] > 0
 
 
-def test_the_crash_check_notices_a_double_start():
-    run, figures = crash("--store", "sqlite", "--sabotage")
+def test_kills_in_a_team_start_nothing_twice_or_unapproved_and_lose_nothing(place):
+    run, figures = crash("--team", "--store", "postgres" if "://" in place else "sqlite")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert figures["loops cut off"] >= 25
+    assert figures["approvals"] > 0
+
+
+@pytest.mark.parametrize("mode", [[], ["--team"]])
+def test_the_crash_check_notices_a_double_start(mode):
+    run, figures = crash("--store", "sqlite", "--sabotage", *mode)
     assert run.returncode == 1
     assert figures["double starts"] > 0

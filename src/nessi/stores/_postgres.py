@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from .. import FORMAT_VERSION, SessionBusy, Store, StoreConflict, StoreError
 from .._base.checks import needs_extra
 from ..records import Imported
-from ._database import Database, _encode, _Session, check_format
+from ._database import _NO_LIMIT, Database, _encode, _Session, check_format
+from ._index import Change, Waiting
 from ._leases import Leases
 from ._outages import TIMEOUT, Statement, checked_seconds
 
@@ -24,47 +25,154 @@ if TYPE_CHECKING:
 _HEAD_START = 2  # seconds after an outage in which holders renew, before anyone takes their place
 _CANCEL_SECONDS = 2
 
-_PROBE = "SELECT to_regclass('nessi_format') IS NULL, getdatabaseencoding() IN ('UTF8', 'SQL_ASCII')"
-# IF NOT EXISTS alone fails when two clients come at once. The lock's number spells "nessi".
+# In order, by the name of what each makes. A database that lacks some gets them in one transaction.
+_SCHEMA = {
+    "nessi_format": "CREATE TABLE nessi_format (version integer PRIMARY KEY)",
+    "nessi_sessions": """
+        CREATE TABLE nessi_sessions (
+            id text COLLATE "C" PRIMARY KEY,
+            length bigint NOT NULL DEFAULT 0,
+            updated_at timestamptz NOT NULL DEFAULT now(),
+            holder text COLLATE "C",
+            held_until timestamptz
+        )""",
+    "nessi_records": """
+        CREATE TABLE nessi_records (
+            session text COLLATE "C" REFERENCES nessi_sessions ON DELETE CASCADE,
+            position bigint,
+            body text NOT NULL,
+            PRIMARY KEY (session, position)
+        )""",
+    # An index that named `length` itself would have to be written with every append.
+    "nessi_pending": """
+        ALTER TABLE nessi_sessions
+            ADD indexed_length bigint NOT NULL DEFAULT 0,
+            ADD is_behind boolean GENERATED ALWAYS AS (indexed_length <> length) STORED,
+            ADD waiting boolean NOT NULL DEFAULT false,
+            ADD title text;
+        CREATE INDEX nessi_unindexed ON nessi_sessions (id) WHERE is_behind;
+        CREATE TABLE nessi_pending (
+            session text COLLATE "C" NOT NULL REFERENCES nessi_sessions ON DELETE CASCADE,
+            number bigint NOT NULL,
+            since float8 NOT NULL,
+            at float8 NOT NULL,
+            approver text COLLATE "C",
+            request text NOT NULL,
+            id uuid PRIMARY KEY DEFAULT gen_random_uuid()
+        );
+        CREATE INDEX nessi_pending_session ON nessi_pending (session);
+        CREATE INDEX nessi_pending_order ON nessi_pending (since, session, number);
+        CREATE INDEX nessi_pending_approver ON nessi_pending (approver, since, session, number)""",
+    "nessi_checkpoints": """
+        CREATE TABLE nessi_checkpoints (
+            session text COLLATE "C" PRIMARY KEY REFERENCES nessi_sessions ON DELETE CASCADE,
+            body text NOT NULL
+        )""",
+}
+_IS_WRITABLE = "current_setting('transaction_read_only') = 'off'"
+_PROBE = f"""
+SELECT convert_to(array_to_string(array(SELECT n FROM unnest($1::text[]) n WHERE to_regclass(n) IS NULL), ' '), 'UTF8'),
+    getdatabaseencoding() IN ('UTF8', 'SQL_ASCII'),
+    (SELECT {_IS_WRITABLE} AND pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'CREATE')
+     FROM pg_class WHERE oid = to_regclass('nessi_sessions'))
+"""
+# A new table goes beside the others, and is granted to those who may use them.
+_STEP = """
+    IF NOT EXISTS (SELECT FROM pg_class WHERE relname = '{name}' AND relnamespace = home) THEN
+        {sql};
+        FOR grant_ IN SELECT a.* FROM pg_class c, aclexplode(coalesce(relacl, acldefault('r', relowner))) a
+            WHERE relname = 'nessi_sessions' AND relnamespace = home AND EXISTS (
+                SELECT FROM pg_class WHERE relname = '{name}' AND relnamespace = home AND relkind = 'r'
+                AND relowner <> a.grantee AND relname <> 'nessi_sessions'
+            )
+        LOOP
+            EXECUTE format('GRANT %s ON {name} TO %s', grant_.privilege_type,
+                CASE grant_.grantee WHEN 0 THEN 'PUBLIC' ELSE grant_.grantee::regrole::text END);
+        END LOOP;
+    END IF;"""
+# The lock keeps out a rival that does the same. Its number spells "nessi".
 _TABLES = f"""
-DO $$ BEGIN
+DO $$ DECLARE home oid; grant_ record; BEGIN
     PERFORM pg_advisory_xact_lock({int.from_bytes(b"nessi")});
-    CREATE TABLE IF NOT EXISTS nessi_format (version integer PRIMARY KEY);
-    CREATE TABLE IF NOT EXISTS nessi_sessions (
-        id text COLLATE "C" PRIMARY KEY,
-        length bigint NOT NULL DEFAULT 0,
-        updated_at timestamptz NOT NULL DEFAULT now(),
-        holder text COLLATE "C",
-        held_until timestamptz
+    home := coalesce(
+        (SELECT relnamespace FROM pg_class WHERE oid = to_regclass('nessi_format')),
+        (SELECT oid FROM pg_namespace WHERE nspname = current_schema())
     );
-    CREATE TABLE IF NOT EXISTS nessi_records (
-        session text COLLATE "C" REFERENCES nessi_sessions ON DELETE CASCADE,
-        position bigint,
-        body text NOT NULL,
-        PRIMARY KEY (session, position)
-    );
+    IF home IS NOT NULL THEN PERFORM set_config('search_path', home::regnamespace::text, true); END IF;
+    {"".join(_STEP.format(name=name, sql=sql) for name, sql in _SCHEMA.items())}
     INSERT INTO nessi_format VALUES ({FORMAT_VERSION}) ON CONFLICT DO NOTHING;
 END $$
 """
 _LOAD = """
-SELECT convert_to(body, 'UTF8') FROM nessi_records WHERE session = $1 AND position >= $2 ORDER BY position
+SELECT convert_to(body, 'UTF8') FROM nessi_records WHERE session = $1 AND position >= $2 AND position < $3
+ORDER BY position
 """
 _BEGIN_SESSION = "INSERT INTO nessi_sessions (id) VALUES ($1) ON CONFLICT DO NOTHING"
 _SEPARATOR = b"\x1e"  # which JSON cannot hold unescaped
-_APPEND = r"""
-WITH lengthened AS (
-    UPDATE nessi_sessions SET length = length + $3, updated_at = now()
-    WHERE id = $1 AND length = $2 AND ($4::text IS NULL OR holder = $4) RETURNING id
-), added AS (
-    INSERT INTO nessi_records SELECT id, $2 + number - 1, body
-    FROM lengthened, unnest(string_to_array(convert_from($5, 'UTF8'), chr(30))) WITH ORDINALITY AS b (body, number)
+_SPLIT = "unnest(string_to_array(convert_from({}, 'UTF8'), chr(30))) WITH ORDINALITY AS b (body, number)"
+_ADD = f"""
+added AS (INSERT INTO nessi_records SELECT id, $2 + number - 1, body FROM changed, {_SPLIT.format("$5")})
+"""
+_REPLACE_PENDING = f"""
+cleared AS (DELETE FROM nessi_pending WHERE session = $1 AND EXISTS (SELECT FROM changed)), listed AS (
+    INSERT INTO nessi_pending SELECT id, number - 1, split_part(body, chr(31), 1)::float8,
+        split_part(body, chr(31), 2)::float8, substr(nullif(split_part(body, chr(31), 3), ''), 2),
+        split_part(body, chr(31), 4)
+    FROM changed, {_SPLIT.format("{rows}")}
 )
-SELECT true FROM lengthened
+"""
+_LENGTHEN = "length = length + $3, updated_at = now(), title = CASE WHEN $6 THEN $7 ELSE title END"
+_IS_AS_EXPECTED = "id = $1 AND length = $2 AND ($4::text IS NULL OR holder = $4)"
+_APPEND = f"""
+WITH changed AS (
+    UPDATE nessi_sessions SET {_LENGTHEN}, indexed_length = indexed_length + $3
+    WHERE {_IS_AS_EXPECTED} AND waiting = $8 RETURNING id
+), {_ADD} SELECT true FROM changed
+"""
+# This statement would not see the rows of a rival that catches the index up meanwhile, so it then leaves it behind.
+_APPEND_AND_INDEX = f"""
+WITH changed AS (
+    UPDATE nessi_sessions SET {_LENGTHEN},
+        waiting = $8::bytea <> '' OR (SELECT is_behind FROM nessi_sessions WHERE id = $1),
+        indexed_length = (SELECT indexed_length FROM nessi_sessions WHERE id = $1) + $3
+    WHERE {_IS_AS_EXPECTED} RETURNING id
+), {_ADD}, {_REPLACE_PENDING.format(rows="$8")} SELECT true FROM changed
+"""
+_CATCH_UP = f"""
+WITH changed AS (
+    UPDATE nessi_sessions SET indexed_length = length, waiting = $3::bytea <> '', title = NULL
+    WHERE id = $1 AND length = $2 AND is_behind RETURNING id
+), {_REPLACE_PENDING.format(rows="$3")} SELECT
 """
 _LIST = """
-SELECT convert_to(id, 'UTF8'), extract(epoch FROM updated_at)::float8 FROM nessi_sessions
+SELECT convert_to(id, 'UTF8'), extract(epoch FROM updated_at)::float8, convert_to({title}, 'UTF8') FROM nessi_sessions
 WHERE id >= $1 AND id < $2 AND length > 0 ORDER BY updated_at DESC, id LIMIT $3
 """
+_RETITLE = "UPDATE nessi_sessions SET title = $3 WHERE id = $1 AND length = $2 AND title IS NULL"
+_PENDING = """
+SELECT convert_to(session, 'UTF8'), since, at, convert_to(request, 'UTF8') FROM nessi_pending
+WHERE session >= $1 AND session < $2 AND ($3::text IS NULL OR approver = $3) ORDER BY since, session, number LIMIT $4
+"""
+_UNINDEXED = (
+    "SELECT convert_to(id, 'UTF8'), length FROM nessi_sessions WHERE id >= $1 AND id < $2 AND {} ORDER BY id"
+)
+_HAS_ASKED = """(
+    SELECT true FROM nessi_records WHERE session = id AND strpos(body, '"asked"') > 0 AND position > coalesce((
+        SELECT position FROM nessi_records WHERE session = id AND starts_with(body, '{"type":"replied","message":{')
+        ORDER BY position DESC LIMIT 1
+    ), -1) LIMIT 1
+) IS TRUE"""
+_SETTLE = f"""
+UPDATE nessi_sessions s SET indexed_length = s.length, title = NULL FROM (
+    SELECT id, length FROM nessi_sessions
+    WHERE id >= $1 AND id <= $2 AND is_behind AND NOT waiting AND NOT {_HAS_ASKED} OFFSET 0
+) clear WHERE s.id = clear.id AND s.length = clear.length AND s.id >= $1 AND s.id <= $2 AND s.is_behind
+"""
+_CAN_INDEX = f"""
+SELECT {_IS_WRITABLE} AND has_table_privilege('nessi_sessions', 'UPDATE')
+    AND has_table_privilege('nessi_pending', 'INSERT')
+"""
+_BATCH = 2000  # conversations that one statement settles
 _DELETE = """
 WITH deleted AS (DELETE FROM nessi_sessions WHERE id = $1 AND holder = $2)
 SELECT true FROM nessi_sessions WHERE id = $1 AND holder IS DISTINCT FROM $2
@@ -112,6 +220,7 @@ class Postgres(Database):
             lease / 4, lambda *held: link.send_from_thread(Statement(_RENEW, (*held, lease)), lease / 4)
         )
         self._is_ready = False
+        self._missing: set[str] = set()  # what this role or server could not add to older tables
         weakref.finalize(self, link.stop).atexit = False
 
     def __repr__(self) -> str:
@@ -136,31 +245,68 @@ class Postgres(Database):
     def _key(self) -> Hashable:
         return self._link.key
 
-    async def _load(self, name: str, after: int) -> Sequence[tuple[bytes]]:
-        return await self._query(_LOAD, name, after)
+    async def _load(self, name: str, after: int, before: int = _NO_LIMIT) -> Sequence[tuple[bytes]]:
+        return await self._query(_LOAD, name, after, before)
 
-    async def _append(self, name: str, bodies: list[bytes], length: int, holder: str | None) -> bool:
+    async def _append(
+        self, name: str, bodies: list[bytes], length: int, holder: str | None, change: Change
+    ) -> bool:
+        await self._need_all_tables()
         if not (length or holder):  # a claim makes the row too
             await self._query(_BEGIN_SESSION, name)
-        append = Statement(_APPEND, (name, length, len(bodies), holder, _SEPARATOR.join(bodies)))
+        values = (name, length, len(bodies), holder, _SEPARATOR.join(bodies), change.has_title, change.title)
+        if change.pending is None:
+            append = Statement(_APPEND, (*values, change.was_waiting))
+        else:
+            append = Statement(_APPEND_AND_INDEX, (*values, _joined(change.pending)))
         if await self._send(append):
             return True
         if append.times_sent == 1:
             return False
         # The first may have committed and its reply been lost. A record names its writer, so no rival's is equal.
-        return [body for (body,) in await self._load(name, length)][: len(bodies)] == bodies
+        return [body for (body,) in await self._load(name, length, length + len(bodies))] == bodies
 
-    async def _list(self, first: str, beyond: str, limit: int) -> Sequence[tuple[bytes, float]]:
-        return await self._query(_LIST, first, beyond, limit)
+    async def _list(self, first: str, beyond: str, limit: int) -> Sequence[tuple[bytes, float, bytes | None]]:
+        title = "CASE WHEN NOT is_behind THEN title END" if await self._has("nessi_pending") else "NULL"
+        return await self._query(_LIST.format(title=title), first, beyond, limit)
+
+    async def _pending(
+        self, first: str, beyond: str, approver: str | None, limit: int
+    ) -> Sequence[tuple[bytes, float, float, bytes]]:
+        return (
+            await self._query(_PENDING, first, beyond, approver, limit)
+            if await self._has("nessi_pending")
+            else ()
+        )
+
+    async def _unindexed(self, first: str, beyond: str) -> Sequence[tuple[bytes, int]]:
+        if not await self._has("nessi_pending"):
+            return await self._query(_UNINDEXED.format(_HAS_ASKED), first, beyond)
+        if not (rows := await self._query(_UNINDEXED.format("is_behind"), first, beyond)):
+            return ()
+        for start in range(0, len(rows), _BATCH) if await self._can_index() else ():
+            some = rows[start : start + _BATCH]
+            await self._query(_SETTLE, some[0][0].decode(), some[-1][0].decode())
+        return await self._query(_UNINDEXED.format(f"is_behind AND (waiting OR {_HAS_ASKED})"), first, beyond)
+
+    async def _can_index(self) -> bool:
+        return await self._has("nessi_pending") and bool((await self._query(_CAN_INDEX))[0][0])
+
+    async def _reindex(self, name: str, length: int, pending: Sequence[Waiting]) -> None:
+        await self._query(_CATCH_UP, name, length, _joined(pending))
+
+    async def _retitle(self, name: str, length: int, title: str) -> None:
+        await self._query(_RETITLE, name, length, title)
 
     async def _delete(self, name: str, holder: str | None) -> None:
         # Triggers take a row without records for a claim that ends, and would keep input that is queued for it.
-        await self._append(name, [_encode(Imported([]))], 0, holder)
+        await self._append(name, [_encode(Imported([]))], 0, holder, Change())
         if await self._query(_DELETE, name, holder):
             raise StoreConflict("Another loop has taken over this conversation, so it was not deleted.")
 
     @asynccontextmanager
     async def _claim(self, name: str, max_stall: float | None) -> AsyncIterator[str]:
+        await self._need_all_tables()
         with self._leases.holding(name, max_stall) as holder:
             taking = asyncio.create_task(self._take(name, holder))
             try:
@@ -200,15 +346,40 @@ class Postgres(Database):
             await self._prepare()
         return await self._link.send(statement, self._timeout)
 
-    async def _prepare(self) -> None:
-        async def query(sql: str) -> list[Any]:
-            return await self._link.send(Statement(sql, ()), self._timeout)
+    async def _has(self, table: str) -> bool:
+        if not self._is_ready:
+            await self._prepare()
+        return table not in self._missing
 
-        [(is_new, holds_any_text)] = await query(_PROBE)
+    async def _need_all_tables(self) -> None:
+        if self._missing or not self._is_ready:
+            await self._prepare()
+        if self._missing:
+            raise StoreError(
+                f"{self._link.subject} has tables of an earlier format, which this connection can only read. "
+                "Open it once with this nessi on the primary, as the role that owns the tables."
+            )
+
+    async def _prepare(self) -> None:
+        async def query(sql: str, *values: object) -> list[Any]:
+            return await self._link.send(Statement(sql, values), self._timeout)
+
+        [(absent, holds_any_text, may_alter)] = await query(_PROBE, list(_SCHEMA))
         if not holds_any_text:
             raise StoreError(f"{self._link.subject} cannot hold all text. Create it with ENCODING 'UTF8'.")
-        if is_new:  # and only then, since the role may have no right to create tables
+        missing = set(absent.decode().split())
+        if "nessi_format" not in missing:
+            [(version,)] = await query("SELECT coalesce(max(version), 0) FROM nessi_format")
+            check_format(version, self._link.subject)
+        if missing and may_alter is not False:  # and only then, since the role may have no right to create
             await query(_TABLES)
-        [(version,)] = await query("SELECT coalesce(max(version), 0) FROM nessi_format")
-        check_format(version, self._link.subject)
-        self._is_ready = True
+            missing.clear()
+        self._missing, self._is_ready = missing, True
+
+
+def _joined(pending: Sequence[Waiting]) -> bytes:
+    """One value, since Postgres takes many times as long over large values in an array."""
+    return _SEPARATOR.join(
+        f"{since!r}\x1f{at!r}\x1f{'' if approver is None else '=' + approver}\x1f".encode() + request
+        for since, at, approver, request in pending
+    )

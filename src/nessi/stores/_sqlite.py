@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .. import FORMAT_VERSION, SessionBusy, StoreError
 from . import _locks
-from ._database import Database, check_format
+from ._database import _NO_LIMIT, Database, check_format
+from ._index import Change, Waiting
 from ._outages import TIMEOUT, TryAgain, checked_seconds, outlast
 from ._workers import Workers
 
@@ -25,26 +26,66 @@ _SETTINGS = f"""
 PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;
 PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {_WAL_BYTES};
 """
-_TABLES = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS nessi_format (version INTEGER PRIMARY KEY);
-CREATE TABLE IF NOT EXISTS nessi_sessions (
-    id TEXT PRIMARY KEY, length INTEGER NOT NULL, updated_at REAL NOT NULL
-) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS nessi_records (
-    session TEXT NOT NULL, position INTEGER NOT NULL, body TEXT NOT NULL, PRIMARY KEY (session, position)
-);
-INSERT OR IGNORE INTO nessi_format VALUES ({FORMAT_VERSION});
-COMMIT;
+# In order, by the name of what each makes. A file that lacks some gets them in one transaction.
+# Two semicolons part statements, since a trigger has single ones inside.
+_SCHEMA = {
+    "nessi_format": "CREATE TABLE nessi_format (version INTEGER PRIMARY KEY)",
+    "nessi_sessions": """
+        CREATE TABLE nessi_sessions (
+            id TEXT PRIMARY KEY, length INTEGER NOT NULL, updated_at REAL NOT NULL
+        ) WITHOUT ROWID""",
+    "nessi_records": """
+        CREATE TABLE nessi_records (
+            session TEXT NOT NULL, position INTEGER NOT NULL, body TEXT NOT NULL, PRIMARY KEY (session, position)
+        )""",
+    "nessi_pending": """
+        ALTER TABLE nessi_sessions ADD indexed_length INTEGER NOT NULL DEFAULT 0;;
+        ALTER TABLE nessi_sessions ADD waiting INTEGER NOT NULL DEFAULT 0;;
+        ALTER TABLE nessi_sessions ADD title TEXT;;
+        CREATE INDEX nessi_unindexed ON nessi_sessions (id) WHERE indexed_length <> length;;
+        CREATE TABLE nessi_pending (
+            session TEXT NOT NULL, number INTEGER NOT NULL, since REAL NOT NULL, at REAL NOT NULL,
+            approver TEXT, request TEXT NOT NULL, PRIMARY KEY (session, number)
+        );;
+        CREATE INDEX nessi_pending_order ON nessi_pending (since, session, number);;
+        CREATE INDEX nessi_pending_approver ON nessi_pending (approver, since, session, number);;
+        CREATE TRIGGER nessi_forget_pending AFTER DELETE ON nessi_sessions
+        BEGIN DELETE FROM nessi_pending WHERE session = old.id; END""",
+    "nessi_checkpoints": """
+        CREATE TABLE nessi_checkpoints (session TEXT PRIMARY KEY, body TEXT NOT NULL);;
+        CREATE TRIGGER nessi_forget_checkpoint AFTER DELETE ON nessi_sessions
+        BEGIN DELETE FROM nessi_checkpoints WHERE session = old.id; END""",
+}
+_LOAD = (
+    "SELECT body FROM nessi_records WHERE session = ? AND position >= ? AND position < ? ORDER BY position"
+)
+_BEGIN_SESSION = "INSERT OR IGNORE INTO nessi_sessions (id, length, updated_at) VALUES (?, 0, 0)"
+_LENGTHEN = """
+UPDATE nessi_sessions SET length = length + ?1, indexed_length = indexed_length + ?1, updated_at = ?2
+WHERE id = ?3 AND length = ?4 AND waiting = coalesce(?5, waiting)
 """
-_LOAD = "SELECT body FROM nessi_records WHERE session = ? AND position >= ? ORDER BY position"
-_BEGIN_SESSION = "INSERT OR IGNORE INTO nessi_sessions VALUES (?, 0, 0)"
-_LENGTHEN = "UPDATE nessi_sessions SET length = length + ?, updated_at = ? WHERE id = ? AND length = ?"
 _INSERT = "INSERT INTO nessi_records VALUES (?, ?, CAST(? AS TEXT))"
 _LIST = """
-SELECT id, updated_at FROM nessi_sessions WHERE id >= ? AND id < ? AND length > 0
+SELECT id, updated_at, {title} FROM nessi_sessions WHERE id >= ? AND id < ? AND length > 0
 ORDER BY updated_at DESC, id LIMIT ?
 """
+_RETITLE = "UPDATE nessi_sessions SET title = ? WHERE id = ? AND length = ?"
+_PENDING = "SELECT session, since, at, request FROM nessi_pending WHERE {} ORDER BY since, session, number LIMIT :limit"
+_BEHIND = "id >= ?1 AND id < ?2 AND indexed_length <> length"
+_HAS_ASKED = """EXISTS (
+    SELECT 1 FROM nessi_records WHERE session = id AND instr(body, '"asked"') AND position > coalesce((
+        SELECT position FROM nessi_records WHERE session = id AND body GLOB '{"type":"replied","message":{*'
+        ORDER BY position DESC LIMIT 1
+    ), -1)
+)"""
+_SETTLE = f"""
+UPDATE nessi_sessions SET indexed_length = length, title = NULL
+WHERE {_BEHIND} AND NOT waiting AND NOT {_HAS_ASKED}
+"""
+_CATCH_UP = """
+UPDATE nessi_sessions SET indexed_length = length, title = NULL WHERE id = ? AND length = ? AND indexed_length <> length
+"""
+_BATCH = 2000  # conversations that are settled while other writers wait
 
 
 class SQLite(Database):
@@ -79,25 +120,87 @@ class SQLite(Database):
     def _claims(self) -> str:
         return os.path.realpath(self._path) + "-claims"
 
-    async def _load(self, name: str, after: int) -> Sequence[tuple[bytes]]:
-        return await self._run(lambda connection: connection.execute(_LOAD, (name, after)).fetchall())
+    async def _load(self, name: str, after: int, before: int = _NO_LIMIT) -> Sequence[tuple[bytes]]:
+        return await self._rows(_LOAD, name, after, before)
 
-    async def _append(self, name: str, bodies: list[bytes], length: int, holder: str | None) -> bool:
+    async def _append(
+        self, name: str, bodies: list[bytes], length: int, holder: str | None, change: Change
+    ) -> bool:
         def append(connection: sqlite3.Connection) -> bool:
             if not length:
                 connection.execute(_BEGIN_SESSION, (name,))
-            if not connection.execute(_LENGTHEN, (len(bodies), time.time(), name, length)).rowcount:
+            waiting = change.was_waiting if change.pending is None else None
+            if not connection.execute(_LENGTHEN, (len(bodies), time.time(), name, length, waiting)).rowcount:
                 return False
             for position, body in enumerate(bodies, length):
                 connection.execute(_INSERT, (name, position, body))
+            if change.pending is not None:
+                _replace_pending(connection, name, change.pending)
+            if change.has_title:
+                connection.execute(_RETITLE, (change.title, name, length + len(bodies)))
             return True
 
         return await self._run(append, writes=True)
 
-    async def _list(self, first: str, beyond: str, limit: int) -> Sequence[tuple[bytes, float]]:
+    async def _list(self, first: str, beyond: str, limit: int) -> Sequence[tuple[bytes, float, bytes | None]]:
+        def listed(connection: _Connection) -> list[Any]:
+            title = "NULL" if connection.is_format_1 else "CASE WHEN indexed_length = length THEN title END"
+            return connection.execute(_LIST.format(title=title), (first, beyond, limit)).fetchall()
+
+        return await self._run(listed)
+
+    async def _pending(
+        self, first: str, beyond: str, approver: str | None, limit: int
+    ) -> Sequence[tuple[bytes, float, float, bytes]]:
+        where = "session >= :first AND session < :beyond" if first else "1"
+        if approver is not None:  # the plus has a prefix choose the index
+            where += f" AND {'+' if first else ''}approver = :approver"
+        values = {"first": first, "beyond": beyond, "approver": approver, "limit": limit}
         return await self._run(
-            lambda connection: connection.execute(_LIST, (first, beyond, limit)).fetchall()
+            lambda connection: (
+                []
+                if connection.is_format_1
+                else connection.execute(_PENDING.format(where), values).fetchall()
+            )
         )
+
+    async def _unindexed(self, first: str, beyond: str) -> Sequence[tuple[bytes, int]]:
+        select = "SELECT id, length FROM nessi_sessions"
+
+        def behind(connection: _Connection) -> list[Any]:
+            sql = f"{select} INDEXED BY nessi_unindexed WHERE {_BEHIND}"
+            if connection.is_format_1:
+                sql = f"{select} WHERE id >= ?1 AND id < ?2 AND {_HAS_ASKED}"
+            elif self._read_only:
+                sql += f" AND (waiting OR {_HAS_ASKED})"
+            return connection.execute(sql + " ORDER BY id", (first, beyond)).fetchall()
+
+        rows = await self._run(behind)
+        if not (rows and await self._can_index()):
+            return rows
+        for start in range(0, len(rows), _BATCH):
+            some = rows[start : start + _BATCH]
+            await self._write(_SETTLE, some[0][0].decode(), some[-1][0].decode() + " ")
+        return await self._run(behind)
+
+    async def _can_index(self) -> bool:
+        return not (self._read_only or await self._run(lambda connection: connection.is_format_1))
+
+    async def _reindex(self, name: str, length: int, pending: Sequence[Waiting]) -> None:
+        def reindex(connection: sqlite3.Connection) -> None:
+            if connection.execute(_CATCH_UP, (name, length)).rowcount:
+                _replace_pending(connection, name, pending)
+
+        await self._run(reindex, writes=True)
+
+    async def _retitle(self, name: str, length: int, title: str) -> None:
+        await self._write(_RETITLE + " AND title IS NULL", title, name, length)
+
+    async def _rows(self, sql: str, *values: object) -> list[Any]:
+        return await self._run(lambda connection: connection.execute(sql, values).fetchall())
+
+    async def _write(self, sql: str, *values: object) -> None:
+        await self._run(lambda connection: connection.execute(sql, values).rowcount, writes=True)
 
     async def _delete(self, name: str, holder: str | None) -> None:
         def delete(connection: _Connection) -> None:
@@ -163,7 +266,7 @@ class _Connection(sqlite3.Connection):
         uri = Path(self._path).as_uri() + ("?mode=rw" if read_only else "")
         super().__init__(uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
         self.text_factory = bytes
-        self.has_deleted = False
+        self.has_deleted = self.is_format_1 = False
         try:
             self._set_up(f"The SQLite file {path}", read_only)
         except BaseException:
@@ -171,21 +274,39 @@ class _Connection(sqlite3.Connection):
             raise
 
     def _set_up(self, subject: str, read_only: bool) -> None:
-        tables = self.execute("SELECT name FROM sqlite_master").fetchall()
-        if (b"nessi_format",) in tables:
-            [(version,)] = self.execute("SELECT coalesce(max(version), 0) FROM nessi_format")
-            check_format(version, subject)
-        elif tables:
-            raise StoreError(f"{subject} is another program's database. Give nessi a file of its own.")
-        elif read_only:
+        names = self._names(subject)
+        if read_only and not names:
             raise StoreError(f"{subject} is empty.")
         self.executescript(_SETTINGS)
+        self.is_format_1 = "nessi_pending" not in names
         if read_only:
             self.execute("PRAGMA query_only = ON")
             return
         self.execute("PRAGMA journal_mode = WAL").fetchall()
-        if not tables:
-            self.executescript(_TABLES)
+        if _SCHEMA.keys() - names:
+            try:
+                self._complete_schema(subject)
+            except sqlite3.OperationalError as error:  # a file that cannot be written is read as it is
+                if not (names and _code(error) == sqlite3.SQLITE_READONLY):
+                    raise
+
+    def _names(self, subject: str) -> set[str]:
+        names = {name.decode() for (name,) in self.execute("SELECT name FROM sqlite_master")}
+        if "nessi_format" in names:
+            [(version,)] = self.execute("SELECT coalesce(max(version), 0) FROM nessi_format")
+            check_format(version, subject)
+        elif names:
+            raise StoreError(f"{subject} is another program's database. Give nessi a file of its own.")
+        return names
+
+    def _complete_schema(self, subject: str) -> None:
+        with self.transaction():
+            names = self._names(subject)  # a rival may have come first
+            for name, script in _SCHEMA.items():
+                for statement in () if name in names else script.split(";;"):
+                    self.execute(statement)
+            self.execute("INSERT OR IGNORE INTO nessi_format VALUES (?)", (FORMAT_VERSION,))
+        self.is_format_1 = False
 
     def transaction(self, wal_bytes: int = _WAL_BYTES) -> sqlite3.Connection:
         """Begin one. Leaving the connection's `with` commits it or rolls it back."""
@@ -220,6 +341,15 @@ class _Connection(sqlite3.Connection):
         with closing(sqlite3.connect(self._path)) as other:
             other.executescript(_SETTINGS + "PRAGMA wal_checkpoint(PASSIVE)")
         self.rollback()  # only a transaction that begins after it starts the WAL again
+
+
+def _replace_pending(connection: sqlite3.Connection, name: str, pending: Sequence[Waiting]) -> None:
+    connection.execute("UPDATE nessi_sessions SET waiting = ? WHERE id = ?", (bool(pending), name))
+    connection.execute("DELETE FROM nessi_pending WHERE session = ?", (name,))
+    connection.executemany(
+        "INSERT INTO nessi_pending VALUES (?, ?, ?, ?, ?, CAST(? AS TEXT))",
+        [(name, number, *row) for number, row in enumerate(pending)],
+    )
 
 
 def _code(error: Exception) -> int:
