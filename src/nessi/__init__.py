@@ -43,6 +43,7 @@ from ._events import (
     TurnStart,
 )
 from ._log.conversation import Approval
+from ._log.mailbox import Letter, Mailbox
 from ._log.snapshot import Snapshot, State, StoredCall, StoredLoop
 from ._log.store import MemoryStore, Store
 from ._loop.handle import Loop
@@ -109,12 +110,14 @@ __all__ = [
     "Input",
     "Issue",
     "IssueEvent",
+    "Letter",
     "Loop",
     "LoopContext",
     "LoopEnd",
     "LoopError",
     "LoopStart",
     "LoopStep",
+    "Mailbox",
     "MemoryStore",
     "Message",
     "Middleware",

@@ -63,6 +63,8 @@ class Imported(_Record, tag="imported"):
 class LoopStarted(_Record, tag="loop_started"):
     loop_id: str
     input: UserMessage | None = None
+    middleware: int = 0
+    """How many `input` hooks its steering must pass."""
 
 
 class LeftOut(Struct, frozen=True):
@@ -93,6 +95,8 @@ class Asked(_Record, tag="asked"):
 class Answered(_Record, tag="answered"):
     call_id: str
     answer: Answer
+    token: str | None = None
+    """Set by `store.push`, which so tells its own answer from a rival's equal one."""
 
 
 class CallStarted(_Record, tag="call_started"):

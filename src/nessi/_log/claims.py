@@ -12,6 +12,8 @@ _ROUNDS_TO_CLOSE = 16
 
 class Holder:
     def __init__(self, key: Hashable, is_leaving: Callable[[], bool]) -> None:
+        self.desk: object = None
+        """Where the holder is a loop that has read the log: its side of control."""
         self._key = key
         self._is_leaving = is_leaving
         self._released = Future[None]()
@@ -27,7 +29,10 @@ class Holder:
                 await asyncio.sleep(0)
             else:
                 raise SessionBusy
-            await asyncio.wrap_future(holder._released)
+            await holder.released()
+
+    async def released(self) -> None:
+        await asyncio.wrap_future(self._released)
 
     def release(self) -> None:
         if _holders.get(self._key) is self:
@@ -40,5 +45,5 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_holders.clear)
 
 
-def is_held(key: Hashable) -> bool:
-    return key in _holders
+def holder_of(key: Hashable) -> Holder | None:
+    return _holders.get(key)

@@ -15,7 +15,7 @@ from .._aggregate import Aggregate, CallSummary, Timing, TurnSummary
 from .._base.copies import detached
 from .._base.json import Data, copy_json
 from .._errors import StoreError
-from .._events import ApprovalResponse, EndReason, LoopEnd, ToolActionRequest
+from .._events import Answer, ApprovalResponse, EndReason, LoopEnd, ToolActionRequest
 from ..ai import AssistantMessage, Issue, Message, ToolCall, ToolResultMessage, Usage, UserMessage
 from ..ai._for_loops import REJECTED_CALL, UNFINISHED, Scope
 from ..records import (
@@ -78,6 +78,7 @@ class LoopState:
     summaries_before: int = 0
     left_out_before: int = 0
     agent_before: str | None = None
+    middleware: int = 0
     turns: list[Turn] = field(default_factory=list)
     turn_count: int = 0
     """What `max_turns` limits: the turns that did not fail, since the input or the last steering."""
@@ -162,6 +163,10 @@ class Conversation:
             yield path, call
             for position, inner in self.inner[id].items() if id in self.inner else ():
                 yield from inner.all_open_calls((*path, (id, position)))
+
+    def request_for(self, answer: Answer) -> tuple[Path, OpenCall] | None:
+        """The call that has an open request which this answer fits."""
+        return next((each for each in self.all_open_calls() if each[1].takes(answer, None)), None)
 
     def is_waiting(self, call_id: str) -> bool:
         """Whether the call, or a sub-agent of it, has an open request."""
@@ -355,6 +360,7 @@ class Conversation:
             len(self.summaries),
             len(self.left_out),
             self.agent_id,
+            record.middleware,
         )
         self.loops[loop.id] = loop
         self.lineage.append(loop)

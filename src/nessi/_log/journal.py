@@ -49,6 +49,17 @@ class Journal:
     async def read(self) -> None:
         self.conversation = await self._log.read()
 
+    async def read_on(self) -> Sequence[Record]:
+        """Read again. Gives the records that have come since the last time."""
+        known = self.conversation
+        records = await self._log.store.load(known.length - 1) if self.usable and known.length else ()
+        if not (records and _is_same(records[0], known.last_record)):
+            await self.read()
+            return ()
+        for record in records[1:]:
+            known.apply(record)
+        return records[1:]
+
     def leave_for_next_loop(self) -> None:
         if self.usable:
             self._log.store._folded = self.conversation

@@ -1,17 +1,20 @@
 """A conversation as an application reads it: copies, all of the same moment."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from functools import cached_property
 from typing import Any
+
+from msgspec.structs import replace
 
 from .._aggregate import Aggregate
 from .._base.copies import detached
 from .._base.json import Data, copy_json
-from .._events import Answer, EndReason, LoopEnd, ToolActionRequest
+from .._events import Answer, ApprovalResponse, EndReason, LoopEnd, Steer, ToolActionRequest
 from ..ai import Issue, Message
 from ..ai._for_loops import Scope
 from .calls import CallState
 from .conversation import Approval, Conversation, cause_of
+from .mailbox import Order
 
 
 class State(Data, frozen=True):
@@ -54,8 +57,11 @@ class StoredCall(Data, frozen=True):
 class Snapshot:
     """Each part is worked out when it is first read."""
 
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, orders: Collection[Order] = ()) -> None:
         self._conversation = conversation
+        self._orders = orders
+        self._answers = {each.answer.call_id: each.answer for each in orders if each.answer}
+        """Those that are on their way to the log."""
         self.agent_id = conversation.agent_id
         """Who has the conversation, in a team or a sub-agent."""
         self.length = self._conversation.length
@@ -97,7 +103,13 @@ class Snapshot:
 
     @cached_property
     def pending(self) -> list[ToolActionRequest]:
-        return self._conversation.pending
+        return [each for each in self._conversation.pending if each.call_id not in self._answers]
+
+    @cached_property
+    def steering(self) -> list[Steer]:
+        """What waits for the latest loop, as it was sent: middleware has not seen it yet."""
+        sent = (each.steer for each in self._orders if each.steer and each.loop_id == self.loop_id)
+        return [each for each in sent if each.id not in self._conversation.steering_ids]
 
     @cached_property
     def calls(self) -> list[StoredCall]:
@@ -107,8 +119,8 @@ class Snapshot:
                     each.call.id,
                     each.call.name,
                     each.call.args,
-                    each.state,
-                    each.answer,
+                    "answered" if each.state == "asked" and each.call.id in self._answers else each.state,
+                    each.answer or _approval(self._answers.get(each.call.id)),
                     [id for id, _ in path] or (),
                 )
             )
@@ -143,6 +155,12 @@ class Snapshot:
                 "aborted" if loop is not conversation.latest else "paused" if reason == "aborted" else reason
             )
         output = copy_json(loop.final.output) if loop.final else None
-        return reason and conversation.end_of(
-            loop, reason, loop.undelivered.copy(), Scope(loop_id=loop_id), (), output
-        )
+        if not reason:
+            return None
+        end = conversation.end_of(loop, reason, loop.undelivered.copy(), Scope(loop_id=loop_id), (), output)
+        return replace(end, pending=self.pending) if end.pending else end
+
+
+def _approval(answer: Answer | None) -> ApprovalResponse | None:
+    """A client's result is shown only once middleware has seen it."""
+    return answer if isinstance(answer, ApprovalResponse) else None

@@ -14,6 +14,7 @@ from .._base.sync import call_on, resolve
 from .._events import Answer, EndReason, Steer
 
 if TYPE_CHECKING:
+    from .desk import Desk
     from .speaker import Speaker
 
 Ending: TypeAlias = EndReason | Literal["cancelled"]
@@ -51,6 +52,7 @@ class Control:
         """Answers that a sub-agent must look at first, until it has started again."""
         self.askers: dict[str, Speaker] = outer.askers if outer else {}
         """Who made each call of a sub-agent. These two are shared by the whole tree."""
+        self.desk: Desk | None = outer.desk if outer else None
         self.known_calls: Container[str] | None = None
         self.steering: list[Steer] = []
         self._closed = False
@@ -101,6 +103,10 @@ class Control:
             each.notify_all()
 
     # From the run
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
 
     @property
     def pausing(self) -> bool:

@@ -70,7 +70,7 @@ class Loop(Generic[Output]):
 
     def __aiter__(self) -> AsyncIterator[EarlierEvent | LoopEnd[Output]]:
         self._use("wait")
-        self._life.channel.has_reader = True
+        self._life.channel.open_for_reader()
         self._go()
         return _Reader(self)
 
@@ -84,7 +84,8 @@ class Loop(Generic[Output]):
         event_loop = background_loop()
         self._use("wait")
         channel, woken = self._life.channel, threading.Lock()
-        channel.has_reader = woken.acquire()
+        woken.acquire()
+        channel.open_for_reader()
         try:
             event_loop.call_soon_threadsafe(self._go)
             while (events := channel.take(woken.release)) is not None:

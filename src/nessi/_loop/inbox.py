@@ -12,19 +12,19 @@ from .._base.json import scrub
 from .._context import LoopContext
 from .._events import Answer, Steer, SteerApplied, ToolResult
 from .._log.calls import OpenCall
-from .._log.conversation import nested
+from .._log.conversation import Conversation, nested
 from .._log.journal import CallEnded, Journal
 from .._tools.invoke import check_arguments
-from .._tools.results import Outcome
+from .._tools.results import Outcome, abandoned
 from ..ai import Issue, ToolCall, ToolResultMessage, UserMessage
-from ..records import Answered, Steered
+from ..records import Answered, CallFinished, Steered
 from .control import Control, Refused
 from .hooks import around_call, vetted_input, within_grace
 from .reporter import Reporter
 from .settings import Steering
 from .speaker import Speaker, Team
 
-_WITHHELD = "[withheld]"
+WITHHELD = "[withheld]"
 
 
 class Inbox:
@@ -33,17 +33,35 @@ class Inbox:
         self._journal = journal
         self._reporter = reporter
         self._team = team
+        self._desk = control.desk
 
     async def store_answers(self, *, is_last: bool = False) -> None:
-        answers = self._control.answers
+        answers, desk = self._control.answers, self._desk
+        if desk and desk.reading:
+            await desk.settle()
+            if not is_last:
+                self._control.check()
         if self._reporter.via or is_last:
             self._take_held()
         while answers:
             answer, was_known = answers[0]
             problem = await self._store_answer(answer, is_last) if was_known else unmatched(answer)
             answers.popleft()
-            if problem:
-                self._reporter.report(problem)
+            await self._conclude(answer, problem)
+
+    async def store_waiting_answers(self) -> None:
+        """Those for a loop that new input is about to supersede."""
+        for answer in self._desk.answers() if self._desk else ():
+            await self._store_answer(answer, is_last=True)
+
+    async def _conclude(self, answer: Answer, problem: Issue | None) -> None:
+        if (desk := self._desk) and desk.token_of(answer):
+            is_open = self._journal.conversation.request_for(answer)
+            if is_open and not (problem and problem.reason == "invalid_edit"):
+                return  # its letter stays until the sub-agent has seen it
+            await desk.done_with(answer)
+        if problem:
+            self._reporter.report(problem)
 
     def _take_held(self) -> None:
         """A sub-agent takes those for its own calls, and the outermost loop what is left at its end."""
@@ -57,6 +75,7 @@ class Inbox:
 
     async def _store_answer(self, answer: Answer, is_last: bool) -> Issue | None:
         speaker, held = self._team.speaker, self._control.held
+        token = self._desk.token_of(answer) if self._desk else None
         for path, open_call in self._journal.conversation.all_open_calls():
             tool = None if path else speaker.tools.by_name.get(open_call.call.name)
             if not open_call.takes(answer, tool.is_client if tool else None):
@@ -84,7 +103,7 @@ class Inbox:
                 if isinstance(checked, Outcome):
                     return invalid_edit(checked)
             with suppress(CallEnded):
-                await self._journal.write(nested(path, Answered(open_call.call.id, answer)))
+                await self._journal.write(nested(path, Answered(open_call.call.id, answer, token)))
                 self._control.notify_all()
                 return None
             break
@@ -117,20 +136,34 @@ class Inbox:
                 try:
                     text = await self._vetted(queue[0])
                 except Refused:
-                    del queue[0]
+                    refused = queue.pop(0)
                     if id is not None:  # or its sender would offer it to every later loop
                         await self._journal.write(Steered("", id))
+                    await self.done_with([refused])
                     raise
                 await self._journal.write(Steered(text, id))
                 self._reporter.emit(SteerApplied(text, id, **self._reporter.scope))
-            del queue[0]
+            await self.done_with([queue.pop(0)])
 
-    async def undelivered(self) -> list[str]:
+    async def done_with(self, steering: list[Steer]) -> None:
+        if self._desk and steering:
+            await self._desk.done_with(*steering)
+
+    async def left_over(self, *, keeps_letters: bool) -> list[Steer]:
+        """The steering that an end gives back. What came through the store waits, if the loop is to go on."""
+        queue, desk = self._control.steering, self._desk
+        if not desk or self._reporter.via:
+            return queue
+        await desk.look_again()
+        own = [each for each in queue if not desk.token_of(each)]
+        return own if keeps_letters else [*desk.steering(own=False), *own, *desk.steering(own=True)]
+
+    async def undelivered(self, steering: list[Steer]) -> list[str]:
         """It is shown and stored too, so it passes the middleware."""
         texts, speaker = [], self._team.speaker
-        for steer in self._control.steering:
+        for steer in steering:
             if steer.id not in self._journal.conversation.steering_ids:
-                texts.append(_WITHHELD if speaker.hooks.input else steer.text)
+                texts.append(WITHHELD if speaker.hooks.input else steer.text)
                 if speaker.hooks.input:
                     with suppress(Exception):
                         message = UserMessage(steer.text)
@@ -148,6 +181,10 @@ class Inbox:
                 vetted_input, speaker.hooks, speaker.context(), UserMessage(text)
             )
         ).text
+
+
+def closing_records(conversation: Conversation) -> list[CallFinished]:
+    return [CallFinished(abandoned(call).message) for call in conversation.open_calls.values()]
 
 
 def unmatched(answer: Answer) -> Issue:

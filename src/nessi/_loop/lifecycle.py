@@ -13,20 +13,20 @@ from contextlib import AsyncExitStack
 from .._base.ids import new_id
 from .._base.sync import resolve
 from .._errors import LoopError, SessionBusy, StoreConflict, StoreError, logger
-from .._events import LoopEnd, LoopStart
+from .._events import LoopEnd, LoopStart, Steer
 from .._log.claims import Holder
 from .._log.conversation import Conversation, LoopState
 from .._log.journal import Journal
 from .._log.store import MemoryStore
 from .._observe import LoopStep, observed
-from .._tools.results import abandoned
 from ..ai import File, Text, Usage, UserMessage
-from ..records import CallFinished, Compacted, LoopEnded, LoopStarted
+from ..records import Compacted, LoopEnded, LoopStarted, Record
 from .channel import Channel
 from .compaction import Compaction
 from .control import Control, Ended, Ending
+from .desk import Desk
 from .hooks import vetted_input
-from .inbox import Inbox, unmatched
+from .inbox import Inbox, closing_records, unmatched
 from .judge import Judge
 from .reporter import Reporter
 from .requests import Requests
@@ -39,6 +39,7 @@ from .turns import Turns
 
 class Lifecycle(ABC):
     input: UserMessage | None = None
+    takes_input = True
 
     def __init__(self, agent: Settings, options: LoopOptions, outer: Outer | None = None) -> None:
         store = options.get("store")
@@ -70,21 +71,36 @@ class Lifecycle(ABC):
     async def main(self, claimed: asyncio.Future[None] | None) -> None:
         control = self.control
         control.attach()
+        desk: Desk | None = None
         holder, claim = Holder(self._store.key, lambda: control.stopping is not None), AsyncExitStack()
         try:
             await holder.acquire()
             unreadable = await self._open(claim)
+            if self.options.get("store") is not None:
+                holder.desk = control.desk = desk = Desk(
+                    self._store,
+                    control,
+                    self.channel,
+                    self.journal,
+                    self.loop_id,
+                    self.takes_input,
+                    self.wanted,
+                )
             if claimed:
                 resolve(claimed)
             if not self.wanted or await self.wanted:
+                if desk and not unreadable:
+                    desk.open()
                 await self._run(unreadable)
         except BaseException as error:
             self.mistake = error
         finally:
             control.close()
-            self.journal.leave_for_next_loop()
             try:
-                await claim.aclose()
+                async with claim:
+                    if desk:
+                        await desk.close(self.end)
+                    self.journal.leave_for_next_loop()
             except Exception:
                 logger.warning("Could not give up the claim; it will lapse.", exc_info=True)
             finally:
@@ -154,7 +170,13 @@ class Lifecycle(ABC):
         source = "middleware" if self.journal.usable else "store"
         reason = (error if isinstance(error, Ended) else reporter.fail(error, source)).reason
         self.control.close()
-        return self._end_of(reporter, LoopState(self.loop_id), reason, await inbox.undelivered())
+        return self._end_of(reporter, LoopState(self.loop_id), reason, await self._given_back(inbox))
+
+    async def _given_back(self, inbox: Inbox) -> list[str]:
+        """For an end that writes nothing."""
+        texts = await inbox.undelivered(self.control.steering)
+        await inbox.done_with(self.control.steering)
+        return texts
 
     def _requests(self, reporter: Reporter) -> Requests:
         requests = Requests(reporter, self.control, self.journal.taken_ids, self.options.get("credits"))
@@ -259,11 +281,10 @@ class Answering(Lifecycle):
         journal, control, conversation = self.journal, self.control, self.journal.conversation
         if self.loop_id not in conversation.loops:
             try:
-                closed = _closing_records(conversation) if self.input else []
-                await journal.write(*closed, LoopStarted(self.loop_id, self.input))
+                await self._start(team, inbox)
             except StoreConflict:
                 raise SessionBusy from None
-            except StoreError as error:
+            except (StoreError, Ended) as error:
                 return await self._end_early(reporter, inbox, error)
         loop = conversation.loops[self.loop_id]
         control.known_calls = conversation.call_ids
@@ -285,14 +306,54 @@ class Answering(Lifecycle):
             reason = await self._guarded(reporter, self._store_last_words(inbox), reason)
         if control.stopping == "aborted" and reason in ("paused", "cancelled"):
             reason = "aborted"
-        undelivered = await inbox.undelivered() if control.steering else []
+        keeps = reason in ("paused", "cancelled") or not journal.usable
+        left = await inbox.left_over(keeps_letters=keeps)
+        undelivered = await inbox.undelivered(left) if left else []
         if journal.usable:
-            closed = _closing_records(conversation) if reason == "aborted" else []
+            closed = closing_records(conversation) if reason == "aborted" else []
             end = LoopEnded(
-                reason, undelivered or (), judge.data if reason == "stop" else None, judge.complaint
+                reason, undelivered.copy() or (), judge.data if reason == "stop" else None, judge.complaint
             )
             reason = await self._guarded(reporter, journal.write(*closed, end), reason)
+            if control.desk and not (keeps or self._outer):
+                reason = await self._guarded(
+                    reporter, self._empty_inbox(inbox, end, left, undelivered), reason
+                )
         return self._end_of(reporter, loop, reason, undelivered, judge.value)
+
+    async def _start(self, team: Team, inbox: Inbox) -> None:
+        """The loop before it gets the answers that wait, and gives back the steering."""
+        conversation, desk, left = self.journal.conversation, self.control.desk, []
+        records: list[Record] = []
+        if desk and not self._outer and (before := conversation.latest) and not before.final:
+            await desk.settle()
+            await inbox.store_waiting_answers()
+            if left := desk.steering(own=False):
+                reason: Ending = "cancelled" if before.reason in (None, "aborted") else before.reason
+                records.append(LoopEnded(reason, [*before.undelivered, *await inbox.undelivered(left)]))
+        if self.input:
+            records[:0] = closing_records(conversation)
+        hooks = max(len(each.hooks.input) for each in (self.agent, *self.agent.members.values()))
+        await self.journal.write(*records, LoopStarted(self.loop_id, self.input, hooks))
+        if desk and not self._outer:
+            stale = [each for each in desk.answers() if not conversation.request_for(each)]
+            await desk.done_with(*left, *stale)
+
+    async def _empty_inbox(
+        self, inbox: Inbox, end: LoopEnded, left: list[Steer], undelivered: list[str]
+    ) -> None:
+        """Steering that was posted while the end was being written is added to it."""
+        desk, conversation = self.control.desk, self.journal.conversation
+        assert desk
+        if not self.journal.usable:
+            return
+        await desk.settle()
+        late = [each for each in desk.steering(own=True) if each not in left]
+        if texts := await inbox.undelivered(late):
+            undelivered += texts
+            await self.journal.write(LoopEnded(end.reason, undelivered.copy(), end.output, end.complaint))
+        stale = [each for each in desk.answers() if not conversation.request_for(each)]
+        await desk.done_with(*left, *late, *stale)
 
     async def _store_last_words(self, inbox: Inbox) -> None:
         await inbox.store_answers(is_last=True)
@@ -306,7 +367,7 @@ class Answering(Lifecycle):
         self.control.close()
         for answer, _ in self.control.answers:
             reporter.report(unmatched(answer))
-        undelivered, final = await inbox.undelivered(), loop.final
+        undelivered, final = await self._given_back(inbox), loop.final
         if loop not in self.journal.conversation.lineage:  # it was rewound
             return self._end_of(reporter, LoopState(loop.id), "aborted", undelivered)
         if final is None:
@@ -321,6 +382,8 @@ class Answering(Lifecycle):
 
 class Compacting(Lifecycle):
     """A compaction alone. It is no loop of the conversation, so it supersedes none."""
+
+    takes_input = False
 
     def check(self, conversation: Conversation) -> None:
         if self.loop_id in conversation.loops:
@@ -339,14 +402,10 @@ class Compacting(Lifecycle):
             loop.usage, loop.issues = record.usage or Usage(), list(record.issues)
         failed = reason == "stop" and (loop.issues or journal.unsaved_issues)
         self.control.close()
-        return self._end_of(reporter, loop, "error" if failed else reason, await inbox.undelivered())
+        return self._end_of(reporter, loop, "error" if failed else reason, await self._given_back(inbox))
 
     async def _compact(self, compaction: Compaction, speaker: Speaker) -> None:
         await compaction.run(speaker, speaker.agent.compactor or WHEN_REFUSED)
-
-
-def _closing_records(conversation: Conversation) -> list[CallFinished]:
-    return [CallFinished(abandoned(call).message) for call in conversation.open_calls.values()]
 
 
 def _parts(message: UserMessage | None) -> list[str | File]:

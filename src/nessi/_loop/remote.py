@@ -1,0 +1,280 @@
+"""The sender's side of `store.steer`, `push`, `pause` and `abort`.
+
+A sender posts its letter first, and reads the log afterwards. The inbox rings at the loop's next write, so either the
+loop sees the letter before it has ended, or the sender sees the end and takes the letter back.
+"""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Literal
+
+from .._base.ids import new_id
+from .._base.json import encode, scrub
+from .._errors import SessionBusy, StoreConflict
+from .._events import Answer, Steer
+from .._log.calls import OpenCall
+from .._log.claims import holder_of
+from .._log.conversation import Conversation, LoopState, nested
+from .._log.journal import Journal
+from .._log.mailbox import INBOX, LocalMailbox, Mailbox, Order, answer_id, orders_in
+from .._log.store import Store
+from ..records import Answered, LoopEnded, Nested
+from .desk import Desk, serving
+from .inbox import WITHHELD, closing_records
+from .input import checked_answer
+
+_MOMENT = 1  # seconds in which a live loop elsewhere has surely made its next step
+_ENDED = "This loop has ended. Send the message as the input of a new one."
+
+
+class Sender:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._inbox = store.mailbox(INBOX)
+        self._journal = Journal.of(store)
+        self._tokens: set[str | None] = set()
+        """Of the answers that have reached the log since the first read."""
+
+    async def steer(self, text: str, id: str | None) -> None:
+        Steer(text, id)  # which checks the types
+        if not text.strip():
+            raise ValueError("A steering message cannot be empty.")
+        message = Steer(scrub(text), new_id() if id is None else scrub(id))
+        try:
+            while loop_id := await self._loop_to_steer(message):
+                order = Order("steer", new_id(), loop_id, steer=message)
+                number = await self._post(hashlib.sha256(encode((loop_id, message.id))).hexdigest(), order)
+                if number is None or await self._will_be_taken(number, loop_id):
+                    return
+                await self._inbox.remove([number])
+        finally:
+            self._leave()
+
+    async def push(self, answer: Answer) -> bool:
+        answer = checked_answer(answer)
+        try:
+            await self._is_running()  # which raises if the loop is out of reach
+            conversation = await self._read()
+            if not (conversation.latest and conversation.request_for(answer)):
+                return False
+            order = Order("answer", new_id(), conversation.latest.id, answer=answer)
+            number = await self._post(answer_id(answer.call_id), order)
+            return number is not None and await self._see_in(number, order, answer)
+        finally:
+            self._leave()
+
+    async def stop(self, kind: Literal["pause", "abort"]) -> None:
+        try:
+            for pause in _pauses():
+                with suppress(SessionBusy, StoreConflict):
+                    loop_id = await self._stop_running(kind)
+                    if kind == "abort" and loop_id:
+                        await self._abort_stored(loop_id)
+                    return
+                await self._is_running()  # which raises again if the loop is out of reach
+                await asyncio.sleep(pause)
+        finally:
+            self._leave()
+
+    async def _loop_to_steer(self, message: Steer) -> str | None:
+        """None if the message is in the history already."""
+        for pause in _pauses(_MOMENT):
+            is_running, conversation = await self._is_running(), await self._read()
+            latest, desk = conversation.latest, self._desk
+            if message.id in conversation.steering_ids:
+                return None
+            if desk and desk.takes_input and not desk.control.is_closed:
+                known = conversation.loops.get(desk.loop_id)
+                if not known or (known is latest and not known.final):
+                    return desk.loop_id
+            if latest and (_goes_on(latest) or (is_running and not desk and not latest.final)):
+                return latest.id
+            if not is_running or desk:
+                break
+            await asyncio.sleep(pause)  # a loop has the claim, and may be about to store its input
+        raise RuntimeError(_ENDED)
+
+    async def _will_be_taken(self, number: int, loop_id: str) -> bool:
+        for pause in _pauses():
+            is_running, conversation, desk = await self._is_running(), await self._read(), self._desk
+            loop = conversation.loops.get(loop_id)
+            if desk and desk.loop_id == loop_id and not desk.control.is_closed:
+                return True
+            if loop and loop is conversation.latest and _goes_on(loop):
+                return True
+            if not await self._holds(number):
+                return True
+            if not is_running or (loop and loop is not conversation.latest):
+                break
+            if loop and not loop.final and pause >= 0.1:  # it has resumed after an error, and not written yet
+                return True
+            await asyncio.sleep(pause)
+        return False
+
+    async def _see_in(self, number: int, order: Order, answer: Answer) -> bool:
+        """Until the loop has the answer or, where none runs, the log has it or it waits for the loop's middleware."""
+        for pause in _pauses(_MOMENT):
+            is_running, is_waiting = await self._is_running(), await self._holds(number)
+            conversation, desk = await self._read(), self._desk
+            if order.token in self._tokens:
+                return True
+            if not (found := conversation.request_for(answer)):
+                await self._inbox.remove([number])
+                return False
+            if not is_waiting or (desk and not desk.control.is_closed):
+                return True
+            if not is_running:
+                if _needs_hooks(found[1]):
+                    return True
+                with suppress(SessionBusy, StoreConflict):
+                    async with self._store._alone(briefly=True):
+                        await self._read()
+                        await self._store_answer(order)
+                        await self._inbox.remove([number])
+                    return order.token in self._tokens
+            await asyncio.sleep(pause)
+        return True
+
+    async def _store_answer(self, order: Order) -> None:
+        conversation, answer = self._journal.conversation, order.answer
+        if answer and (found := conversation.request_for(answer)) and not _needs_hooks(found[1]):
+            await self._journal.write(nested(found[0], Answered(found[1].call.id, answer, order.token)))
+            self._tokens.add(order.token)
+
+    async def _stop_running(self, kind: Literal["pause", "abort"]) -> str | None:
+        """Gives the loop that is left to end, if any."""
+        for pause in _pauses():
+            holder, desk = holder_of(self._store.key), self._desk
+            if holder and desk:
+                desk.stop(kind)
+                if serving.get() is desk or desk.is_only_entered:
+                    return None
+                await holder.released()
+                return desk.loop_id if desk.takes_input else await self._latest_id()
+            if not holder:
+                break
+            await asyncio.sleep(pause)
+        if await self._is_running():
+            return await self._stop_elsewhere(kind)
+        return await self._latest_id() if kind == "abort" else None
+
+    async def _stop_elsewhere(self, kind: Literal["pause", "abort"]) -> str | None:
+        latest = (await self._read()).latest
+        is_between = not latest or latest.reason is not None  # so the holder may be about to start another
+        loop_id = latest.id if latest else None
+        number = await self._post(new_id(), Order(kind, new_id(), loop_id))
+        assert number
+        for pause in _pauses():
+            await asyncio.sleep(pause)
+            if not await self._is_running():
+                break
+            is_waiting = await self._holds(number)
+            if await self._latest_id() != loop_id:
+                await self._inbox.remove([number])
+                return await self._stop_elsewhere(kind) if is_between else None
+            if not is_waiting:
+                await released(self._store)
+                return loop_id
+        await self._inbox.remove([number])
+        return await self._latest_id() if is_between else loop_id
+
+    async def _abort_stored(self, loop_id: str) -> None:
+        def unfinished(conversation: Conversation) -> LoopState | None:
+            loop = conversation.latest
+            return loop if loop and loop.id == loop_id and not loop.final else None
+
+        if not unfinished(await self._read()):
+            return
+        async with self._store._alone(briefly=True):
+            conversation = await self._read()
+            if not (loop := unfinished(conversation)):
+                return
+            orders = await orders_in(self._inbox)
+            for order in orders.values():
+                await self._store_answer(order)
+            await self._journal.write(
+                *closing_records(conversation), LoopEnded("aborted", self._given_back(loop, orders))
+            )
+            late = {n: each for n, each in (await orders_in(self._inbox)).items() if n not in orders}
+            if any(each.steer for each in late.values()):
+                await self._journal.write(LoopEnded("aborted", self._given_back(loop, late)))
+            await self._inbox.remove([*orders, *late])
+
+    def _given_back(self, loop: LoopState, orders: dict[int, Order]) -> Sequence[str]:
+        """There is no agent here, so text that its middleware has not seen stays out of the log."""
+        stored = self._journal.conversation.steering_ids
+        waiting = [each.steer for each in orders.values() if each.steer and each.steer.id not in stored]
+        texts = [WITHHELD if loop.middleware else each.text for each in waiting]
+        return [*loop.undelivered, *texts] if texts else ()
+
+    @property
+    def _desk(self) -> Desk | None:
+        return desk_of(self._store)
+
+    async def _is_running(self) -> bool:
+        return await is_running(self._store, self._inbox)
+
+    async def _read(self) -> Conversation:
+        for record in await self._journal.read_on():
+            while isinstance(record, Nested):
+                record = record.record
+            if isinstance(record, Answered):
+                self._tokens.add(record.token)
+        return self._journal.conversation
+
+    def _leave(self) -> None:
+        if not holder_of(self._store.key):
+            self._journal.leave_for_next_loop()
+
+    async def _latest_id(self) -> str | None:
+        return latest.id if (latest := (await self._read()).latest) else None
+
+    async def _post(self, id: str, order: Order) -> int | None:
+        number = await self._inbox.post(id, encode(order))
+        if desk := self._desk:
+            desk.ring()
+        return number
+
+    async def _holds(self, number: int) -> bool:
+        return any(each.number == number for each in await self._inbox.read(number - 1))
+
+
+def desk_of(store: Store) -> Desk | None:
+    holder = holder_of(store.key)
+    return holder.desk if holder and isinstance(holder.desk, Desk) else None
+
+
+async def is_running(store: Store, inbox: Mailbox) -> bool:
+    if holder_of(store.key):
+        return True
+    is_claimed = await store.is_claimed()
+    if is_claimed and isinstance(inbox, LocalMailbox) and not holder_of(store.key):
+        raise SessionBusy("The loop runs in another process, and this store has no `mailbox` to reach it.")
+    return is_claimed
+
+
+async def released(store: Store) -> None:
+    """Wait for a loop that has ended to give up its claim. One that lasts is the next loop's."""
+    for pause in _pauses(_MOMENT / 5):
+        if not await store.is_claimed():
+            return
+        await asyncio.sleep(pause)
+
+
+def _goes_on(loop: LoopState) -> bool:
+    """It runs, or was paused, cancelled or cut off."""
+    return not loop.final and loop.reason in (None, "paused", "aborted")
+
+
+def _needs_hooks(call: OpenCall) -> bool:
+    return any(each.middleware for each in call.asked.values() if each.request.kind == "client_tool")
+
+
+def _pauses(seconds: float = float("inf")) -> Iterator[float]:
+    pause, deadline = 0.004, time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield pause
+        pause = min(pause * 1.25, 0.1)
