@@ -48,19 +48,26 @@ def chat(tokens: list[str], turn: int = 0) -> Iterator[bytes]:
     )
 
 
-def chat_call(name: str, args: dict, turn: int) -> Iterator[bytes]:
-    text = json.dumps(args)
-    call = {
-        "index": 0,
-        "id": f"call_{turn:024}",
-        "type": "function",
-        "function": {"name": name, "arguments": ""},
+def chat_whole(text: str) -> bytes:
+    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+    envelope = {
+        "id": f"chatcmpl-{0:029}",
+        "object": "chat.completion",
+        "created": 1767225600,
+        "model": _MODEL,
     }
-    deltas = [{"role": "assistant", "content": None, "tool_calls": [call]}]
-    for at in range(0, len(text), _FRAGMENT_CHARS):
-        deltas.append(
-            {"tool_calls": [{"index": 0, "function": {"arguments": text[at : at + _FRAGMENT_CHARS]}}]}
-        )
+    return _line(envelope | {"choices": [choice], "usage": _CHAT_USAGE})
+
+
+def chat_call(name: str, args: dict, turn: int, times: int = 1) -> Iterator[bytes]:
+    text, deltas = json.dumps(args), []
+    for index in range(times):
+        function = {"name": name, "arguments": ""}
+        call = {"index": index, "id": f"call_{turn + index:024}", "type": "function", "function": function}
+        deltas.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        for at in range(0, len(text), _FRAGMENT_CHARS):
+            fragment = {"index": index, "function": {"arguments": text[at : at + _FRAGMENT_CHARS]}}
+            deltas.append({"tool_calls": [fragment]})
     return _chat(deltas, "tool_calls", turn)
 
 

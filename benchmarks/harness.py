@@ -18,7 +18,12 @@ from .mock import ROOT, Mock
 from .workloads import Workload
 
 PACKAGES = tomllib.loads((ROOT / "benchmarks" / "environments.toml").read_text())
-_SHARED_ENVIRONMENTS = {"responses_sdk": "openai_sdk", "openai_agents_stores": "openai_agents"}
+_SHARED_ENVIRONMENTS = {
+    "responses_sdk": "openai_sdk",
+    "openai_agents_stores": "openai_agents",
+    "openai_agents_teams": "openai_agents",
+    "pydantic_ai_agents": "pydantic_ai",
+}
 # A worker gets no other variables: no keys and no proxies, and nothing that reports to anyone.
 _VARIABLES = {
     "PATH": os.defpath,

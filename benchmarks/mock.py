@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from . import frames
-from .workloads import OLD_MARK, RESULT_MARK, Script
+from .workloads import OLD_MARK, PROMPT, RESULT_MARK, Role, Script
 
 ROOT = Path(__file__).resolve().parent.parent
 _VENDORS = {
@@ -36,6 +36,7 @@ _CONTENT_TYPES = {
 }
 _SCRIPT = re.compile(rb"script((?:-\d+){%d})" % len(Script()))
 _LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
+_STREAM = re.compile(rb'"stream": *true')
 _LAST_CHUNK = b"0\r\n\r\n"
 
 
@@ -73,6 +74,14 @@ def _frames(vendor: bytes | None, script: Script, old_messages: int, results: in
     tokens = script.answer(old_messages, results)
     if vendor:
         return _VENDORS[vendor](tokens)
+    if script.role in (Role.FIRST, Role.SECOND):
+        if results % 2 != (script.role == Role.SECOND):
+            return frames.chat(["The wrong agent was asked."])
+        if results < script.calls:
+            return frames.chat_call(f"transfer_to_{'first' if results % 2 else 'second'}", {}, results)
+    elif script.role and results < script.calls * script.width:
+        key = "task" if script.role == Role.DELEGATES else "input"
+        return frames.chat_call("helper", {key: PROMPT}, results, script.width)
     if results < script.calls:
         return frames.chat_call(*script.call(results), results)
     if script.as_json and script.calls:
@@ -125,12 +134,17 @@ class _Connection(asyncio.Protocol):
         if not (found := _SCRIPT.search(request)):
             self._transport.write(_refusal("404 Not Found", "The model's name is no script."))
             return
-        script = Script(*map(int, found[1].split(b"-")[1:]))
+        script = Script.of(found[0].decode())
+        if script.role == Role.HELPER and not _STREAM.search(request):
+            body = frames.chat_whole("".join(script.answer(0, 0)))
+            head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+            self._transport.write(head % len(body) + body)
+            return
         first_line = request[: request.find(b"\r\n")]
         vendor = next((path for path in _VENDORS if path in first_line), None)
-        writes = _writes(
-            vendor, script, request.count(OLD_MARK.encode()), request.count(RESULT_MARK.encode())
-        )
+        # A hand-over's result is in the client's own words.
+        mark = '"tool_call_id"' if script.role in (Role.FIRST, Role.SECOND) else RESULT_MARK
+        writes = _writes(vendor, script, request.count(OLD_MARK.encode()), request.count(mark.encode()))
         self._send(script, writes, 0)
 
     def _send(self, script: Script, writes: list[bytes], index: int) -> None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .harness import Entry
-from .workloads import Script, Workload
+from .workloads import Role, Script, Workload
 
 
 class Case(NamedTuple):
@@ -17,6 +17,8 @@ class Case(NamedTuple):
 
 
 NESSI, FLOOR, PLAIN = "nessi", "aiohttp floor", "plain async"
+BARE = "no middleware"
+INTERFACES = {NESSI: "", "sync API": "sync", "nessi chat": "chat"}
 PEERS = {
     "bare openai SDK": "openai_sdk",
     "Agno": "agno",
@@ -67,12 +69,32 @@ def _interfaces(name: str) -> Case:
     return case
 
 
-def _tenfold(size: int, workload_of) -> Case:
-    return Case(
-        {"a tenth": Entry("nessi", workload_of(size // 10)), "full": Entry("nessi", workload_of(size))}
-    )
+def _tenfold(size: int, workload_of, runner: str = "nessi") -> Case:
+    return Case({"a tenth": Entry(runner, workload_of(size // 10)), "full": Entry(runner, workload_of(size))})
 
 
+def _feature(workload: Workload, peers: dict[str, str], unit: str, per: int, variant: str = "") -> Case:
+    ours = {label: f"nessi_agents:{variant} {word}".strip(": ") for label, word in INTERFACES.items()}
+    if workload.history:  # the command would have to read it from a file
+        del ours["nessi chat"]
+    return Case({label: Entry(runner, workload) for label, runner in (ours | peers).items()}, unit, per)
+
+
+def _middleware(history: int) -> Case:
+    workload, unit, per = _STANDARD["tools"]
+    return _feature(workload._replace(history=history), {BARE: "nessi_agents"}, unit, per, "middleware")
+
+
+def _value(chars: int) -> Workload:
+    return Workload(Script(chars // 6, value_chars=chars))
+
+
+def _delegating(calls: int, width: int = 1) -> Workload:
+    return Workload(Script(5, calls=calls, role=Role.DELEGATES, width=width))
+
+
+_TYPED = {"Pydantic AI": "pydantic_ai_agents"}
+_TEAMS = {"OpenAI Agents": "openai_agents_teams", **_TYPED}
 _EVERYONE = {NESSI: "nessi", **PEERS, FLOOR: "floor_aiohttp"}
 _STORED = {NESSI: "nessi_stores", "LangGraph": "langgraph_stores"}
 _LONG_LOOP = Workload(Script(5, calls=500), "drift", tools=10)
@@ -91,6 +113,16 @@ SUITES: dict[str, dict[str, Case]] = {
     "interfaces": {
         **{name: _interfaces(name) for name in ("stream", "tools", "short")},
         "cold": _case("cold", {PLAIN: "nessi", "nessi chat": "nessi_cli"}),
+    },
+    "agents": {
+        "value": _feature(_value(100_000), _TYPED, "ms", 1),
+        "paced value": _feature(Workload(Script(1000, gap_ms=2, value_chars=100_000)), _TYPED, "ms", 1),
+        "middleware": _middleware(0),
+        "middleware, 1,000 messages": _middleware(1000),
+        "delegation": _feature(_delegating(10), _TEAMS, "ms each", 10),
+        "hand-over": _feature(Workload(Script(5, calls=10, role=Role.FIRST)), _TEAMS, "ms each", 10),
+        "1 MB value": _tenfold(10**6, _value, "nessi_agents"),
+        "100 parallel sub-agents": _tenfold(100, lambda size: _delegating(1, size), "nessi_agents"),
     },
     "stores": {
         "SQLite": _case("tools", _STORED | {"OpenAI Agents": "openai_agents_stores"}, method="stored"),

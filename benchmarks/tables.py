@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .harness import Harness, Samples
-from .suites import FLOOR, NESSI, PEERS, PLAIN, SUITES, VENDORS
+from .suites import BARE, FLOOR, INTERFACES, NESSI, PEERS, PLAIN, SUITES, VENDORS
 
 Results = dict[str, dict[str, Samples]]
 """By case, then by entry."""
@@ -143,6 +143,39 @@ def light_imports(harness: Harness, what: str, *arguments: str) -> Check:
     )
 
 
+def agents(results: Results, harness: Harness) -> Section:
+    cases, rows, growths, checks = SUITES["agents"], [], [], []
+    labels = [*INTERFACES, BARE, "OpenAI Agents", "Pydantic AI"]
+    for name, entries in results.items():
+        cpu = {label: samples.median() for label, samples in entries.items()}
+        if "full" in cpu:
+            growths.append([name, number(cpu["a tenth"] * 1e3), number(cpu["full"] * 1e3)])
+            checks.append(at_most(f"{name}, against a tenth", cpu["full"] / cpu["a tenth"], 12))
+            continue
+        cells = (number(cases[name].scaled(cpu[label])) if label in cpu else "" for label in labels)
+        rows.append([f"`{name}`, {cases[name].unit}", *cells])
+        if BARE in cpu:
+            checks.append(at_most(f"`{name}`, against none", cpu[NESSI] / cpu[BARE], 1.2))
+            continue
+        ratio = min(seconds for label, seconds in cpu.items() if label in PEERS) / cpu[NESSI]
+        if "value" not in name:
+            checks.append(at_least(f"`{name}` CPU", ratio, 4))
+            continue
+        is_goal = name == "paced value"  # where waking up is most of the cost
+        checks.append(at_least(f"`{name}` CPU{', goal' * is_goal}", ratio, 5, is_goal))
+        ours, theirs = (entries[label].median("updates") for label in (NESSI, "Pydantic AI"))
+        checks.append(Check(f"`{name}` updates", f"at least {theirs:.0f}", f"{ours:.0f}", ours >= theirs))
+    for label in list(INTERFACES)[1:]:
+        ratio, name = max(
+            (entries[label].median() / entries[NESSI].median(), name)
+            for name, entries in results.items()
+            if label in entries
+        )
+        checks.append(at_most(f"{label}, at its worst (`{name}`)", ratio, 2))
+    growth_head = ["CPU (burst)", "A tenth of the size, ms", "Full size, ms"]
+    return Section([table(["CPU", *labels], rows), table(growth_head, growths)], checks)
+
+
 def stores(results: Results, harness: Harness) -> Section:
     rows, checks = [], []
     for name, entries in results.items():
@@ -181,4 +214,4 @@ def growth(results: Results, harness: Harness) -> Section:
     return Section([table(["CPU (burst)", "A tenth of the size, ms", "Full size, ms"], rows), notes], checks)
 
 
-SECTIONS = {section.__name__: section for section in (peers, vendors, interfaces, stores, growth)}
+SECTIONS = {section.__name__: section for section in (peers, vendors, interfaces, agents, stores, growth)}

@@ -59,15 +59,15 @@ class Bench:
         cpu, wall = time.process_time(), time.monotonic()
         await asyncio.gather(*(runner.run(state, deltas.append) for state, deltas in conversations))
         figures = {"cpu": time.process_time() - cpu, "wall": time.monotonic() - wall}
-        expected = "".join(script.answer(history, script.calls))
+        expected = "".join(script.answer(history, script.calls * script.width))
         for _, deltas in conversations:
             if (text := "".join(deltas)) != expected:
                 raise AssertionError(
                     f"Wrong text: it ends {text[-100:]!r}, and should end {expected[-100:]!r}."
                 )
-        if self.calls != [script.call(turn) for turn in range(script.calls)]:
+        if self.calls != [script.call(turn) for turn in range(0 if script.role else script.calls)]:
             raise AssertionError(f"Wrong calls: {self.calls!r:.500}")
-        return figures
+        return figures | {"updates": getattr(runner, "updates", 0)}
 
     async def warmed_up(self):
         script = self.workload.script

@@ -2,15 +2,32 @@
 
 import json
 from collections.abc import Callable, Iterator
+from enum import IntEnum
+from itertools import pairwise
 from typing import NamedTuple
 
 SYSTEM_PROMPT = "You are concise."
 PROMPT = "How is the weather?"
+HELP = "Looks up the weather."
 KEY = "not-a-key"
 MAX_TURNS = 1000
 # The mock counts these in each request and ends its reply with the counts, so a client cannot drop messages.
 OLD_MARK, RESULT_MARK = "~old~", "~result~"
 _TOKENS = (" It", " stays", " cloudy", " in", " Malmö", ",", " and", " the", " wind", " drops", ".\n")
+
+
+class Role(IntEnum):
+    """What a script's calls go to."""
+
+    PLAIN = 0
+    DELEGATES = 1
+    """To the sub-agent `helper`, with a `task`."""
+    DELEGATES_AS_INPUT = 2
+    HELPER = 3
+    """Its answer counts as a result. It is sent whole to a client that does not ask for a stream."""
+    FIRST = 4
+    SECOND = 5
+    """These two hand over to each other."""
 
 
 class Script(NamedTuple):
@@ -25,14 +42,36 @@ class Script(NamedTuple):
     as_json: int = 0
     fault: int = 0
     """A `mock.Fault`."""
+    value_chars: int = 0
+    """The answer is a table of about this size, as JSON."""
+    role: int = Role.PLAIN
+    width: int = 1
+    """Delegations in each turn."""
+
+    @classmethod
+    def of(cls, model: str) -> "Script":
+        return cls(*map(int, model.split("-")[1:]))
+
+    @property
+    def helper(self) -> "Script":
+        return Script(self.deltas, role=Role.HELPER)
 
     @property
     def model(self) -> str:
         return "script-" + "-".join(f"{value:d}" for value in self)
 
     def answer(self, old_messages: int, results: int) -> list[str]:
+        counts = f" ({old_messages}, {results})"
+        if self.value_chars:
+            rows = [
+                {"city": f"Lisbon {row:05}", "days": row % 9, "outlook": prose(54)}
+                for row in range(self.value_chars // 100)
+            ]
+            text = json.dumps({"rows": rows, "counts": counts}, ensure_ascii=False, separators=(",", ":"))
+            cuts = [len(text) * index // self.deltas for index in range(self.deltas + 1)]
+            return [text[start:end] for start, end in pairwise(cuts)]
         tokens = [_TOKENS[index % len(_TOKENS)] for index in range(self.deltas - 1)]
-        return [*tokens, f" ({old_messages}, {results})"]
+        return [*tokens, RESULT_MARK if self.role == Role.HELPER else counts]
 
     def call(self, turn: int) -> tuple[str, dict[str, object]]:
         return f"tool_{turn % 10}", {"city": f"Lisbon {turn}" + prose(self.argument_chars), "days": turn}

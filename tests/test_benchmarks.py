@@ -9,7 +9,7 @@ import pytest
 from benchmarks import chart, mock, page, tables
 from benchmarks.harness import PACKAGES, Entry, Harness, Samples, WorkerFailed, environment_of
 from benchmarks.suites import FLOOR, NESSI, SUITES
-from benchmarks.workloads import Script, Workload
+from benchmarks.workloads import Role, Script, Workload
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read Linux's /proc")
 
@@ -24,13 +24,23 @@ def shrunk(entry):
         "history": min(workload.history, 8),
         "loops": min(workload.loops, 3),
     }
-    script = script._replace(argument_chars=min(script.argument_chars, 100))
+    script = script._replace(
+        argument_chars=min(script.argument_chars, 100),
+        value_chars=min(script.value_chars, 500),
+        width=min(script.width, 3),
+    )
     return entry._replace(workload=workload._replace(script=script, result_chars=100, **sizes))
 
 
-# For each runner and method, the entry that asks the most of it.
+def feature(script):
+    return "value" if script.value_chars else Role(script.role).name.lower() if script.role else ""
+
+
+# For each runner, method and feature, the entry that asks the most of it.
 SMOKE = {
-    f"{entry.runner} {entry.workload.method} {entry.needs}".strip(): shrunk(entry)
+    f"{entry.runner} {entry.workload.method} {entry.needs or feature(entry.workload.script)}".strip(): shrunk(
+        entry
+    )
     for entry in sorted(ENTRIES, key=lambda entry: (entry.workload.script.calls, entry.workload.history))
     if entry.runner.startswith("nessi")
 }
@@ -64,6 +74,15 @@ def test_a_client_that_makes_no_call_fails(harness):
         harness.sample(Entry("nessi_complete", Workload(Script(calls=1))))
 
 
+def test_a_client_that_does_not_hand_over_fails(harness):
+    with pytest.raises(WorkerFailed, match="The wrong agent"):
+        harness.sample(Entry("nessi", Workload(Script(calls=2, role=Role.FIRST))))
+
+
+def test_partial_values_are_counted(harness):
+    assert harness.sample(SMOKE["nessi_agents warm value"])["updates"] > 1
+
+
 def test_heavy_imports_are_noticed(harness):
     assert tables.light_imports(harness, "nessi", "-c", "import nessi").is_met
     assert tables.light_imports(harness, "both", "-c", "import nessi, aiohttp").found == "aiohttp"
@@ -78,7 +97,7 @@ def made_up(suite):
 
     def samples(label):
         cost = {NESSI: 2, FLOOR: 1, "Agno": 10}.get(label, 12)
-        figures = ("cpu", "wall", "memory", "commits", "early", "late")
+        figures = ("cpu", "wall", "memory", "commits", "early", "late", "updates")
         return Samples(dict.fromkeys(figures, cost * noise) for noise in (9, 1, 0.9))
 
     return {name: {label: samples(label) for label in case.entries} for name, case in SUITES[suite].items()}
