@@ -42,13 +42,27 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
     if not TYPE_CHECKING:
         __class_getitem__ = classmethod(GenericAlias)  # Generic's own needs both types before Python 3.13
 
+    # A `TypeForm` has an overload to itself throughout: in a union, mypy does not read `A | B` as one.
+    @overload
     def __init__(
         self,
         provider: Provider | str,
         *,
-        output: "TypeForm[AgentOutput] | ResponseFormat | None" = None,
-        check: CheckOf[AgentDeps, AgentOutput] | None = None,
+        output: ResponseFormat | None = ...,
+        check: CheckOf[AgentDeps, Any] | None = ...,
         **options: Unpack[AgentOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        provider: Provider | str,
+        *,
+        output: "TypeForm[AgentOutput]",
+        check: CheckOf[AgentDeps, AgentOutput] | None = ...,
+        **options: Unpack[AgentOptions],
+    ) -> None: ...
+    def __init__(
+        self, provider: Provider | str, *, output: object = None, check: Any = None, **options: Any
     ) -> None:
         refuse_unknown("Agent()", options, AgentOptions.__optional_keys__)
         if cast(object, options.get("compactor")) is summarize:
@@ -57,6 +71,15 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         provider = ai.provider(provider) if isinstance(provider, str) else provider
         super().__init__(provider=provider, output=output, check=check, **options)
 
+    @overload
+    def replace(
+        self,
+        *,
+        output: ResponseFormat | None,
+        check: CheckOf[AgentDeps, Any] | None = ...,
+        provider: Provider | str = ...,
+        **options: Unpack[AgentOptions],
+    ) -> "Agent[AgentDeps, Any]": ...
     @overload
     def replace(
         self,
@@ -117,7 +140,17 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         self,
         input: Input | None = None,
         *,
-        output: "TypeForm[T] | ResponseFormat",
+        output: ResponseFormat | None,
+        check: CheckOf[AgentDeps, Any] | None = ...,
+        deps: AgentDeps = ...,
+        **options: Unpack[RunOptions],
+    ) -> Loop[Any]: ...
+    @overload
+    def run(
+        self,
+        input: Input | None = None,
+        *,
+        output: "TypeForm[T]",
         check: CheckOf[AgentDeps, T] | None = ...,
         deps: AgentDeps = ...,
         **options: Unpack[RunOptions],
@@ -140,7 +173,18 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         self,
         input: Input | None = None,
         *,
-        output: "TypeForm[T] | ResponseFormat",
+        output: ResponseFormat,
+        output_name: str = ...,
+        check: CheckOf[AgentDeps, Any] | None = ...,
+        deps: AgentDeps = ...,
+        **options: Unpack[RunOptions],
+    ) -> Structured[Any]: ...
+    @overload
+    async def structured(
+        self,
+        input: Input | None = None,
+        *,
+        output: "TypeForm[T]",
         output_name: str = ...,
         check: CheckOf[AgentDeps, T] | None = ...,
         deps: AgentDeps = ...,

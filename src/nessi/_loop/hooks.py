@@ -171,7 +171,9 @@ async def around_call(
         result, files = normalise(await layer(0))
     except ToolError as error:
         return crashed(call, error)
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling() and not isinstance(error, Exception):
+            raise
         fate = "The tool was not run." if reached < len(hooks.call) else "The tool ran, or may have."
         if isinstance(error, Blocked):
             return failure(call, "denied", f"{error} {fate}" if reached == len(hooks.call) else str(error))

@@ -35,14 +35,17 @@ class Judge:
 
     async def has_answer(self, speaker: Speaker) -> bool:
         conversation, loop, goal = self._journal.conversation, self._loop, speaker.goal
+        # A cancelled loop stores its steering before the results of the calls that were open.
+        last = next((each for each in reversed(conversation.messages) if each.role != "tool_result"), None)
+        if isinstance(last, UserMessage):
+            return False
         if loop.result:
             self.data, self.value = loop.result.result, typed_result(self._author(speaker).tools, loop.result)
             return True
         if goal is None:
             return conversation.answered
-        is_latest = loop.turns and not isinstance(conversation.messages[-1], UserMessage)
         if not (
-            is_latest and loop.turns[-1].message and (conversation.answered or submissions(loop.turns[-1]))
+            loop.turns and loop.turns[-1].message and (conversation.answered or submissions(loop.turns[-1]))
         ):
             return False
         if loop.complaint:  # the loop had given up on this one

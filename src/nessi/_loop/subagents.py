@@ -142,8 +142,13 @@ class SubAgents:
         options = options | LoopOptions(loop_id=f"{self._call.id}_r{position}_{wording}")
         task = asyncio.create_task(self._until_ended(agent, input, options, position))
         self._runs.add(task)
-        task.add_done_callback(self._runs.discard)
+        task.add_done_callback(self._forget)
         return await task
+
+    def _forget(self, task: asyncio.Task[LoopEnd]) -> None:
+        self._runs.discard(task)
+        if self._parked:  # the others may all be, so that the caller can pause now
+            self._control.notify()
 
     async def close(self) -> None:
         """No run outlives its tool."""
