@@ -38,7 +38,7 @@ def run_input(request, *entries):
 @pytest.mark.parametrize(
     "answer",
     [
-        {"type": "approval_response", "callId": "c", "approved": True, "args": {"euros": 50}},
+        {"type": "approval_response", "callId": "c", "approved": True, "upTo": {"euros": 50}},
         {"type": "tool_result", "callId": "c", "result": "Declined.", "is_error": True},
     ],
 )
@@ -50,7 +50,8 @@ def test_an_answer_with_an_unknown_key_is_not_read(answer):
 async def test_answers_with_a_part_that_would_be_ignored_are_refused(paused, refunded):
     client, request = paused
     for answers, cause in [
-        ([approval(request) | {"args": {"order": 8}}], "`args`"),
+        ([approval(request) | {"editedArgs": {"order": 8}}], "`editedArgs`"),
+        ([approval(request) | {"args": {"order": "eight"}}], "order: Input should be a valid integer"),
         ([approval(request), approval(request, False)], "more than one answer"),
     ]:
         assert cause in await refusal(client, "conversations/c/answers", answers)
@@ -62,7 +63,9 @@ async def test_answers_with_a_part_that_would_be_ignored_are_refused(paused, ref
 async def test_a_resume_with_a_part_that_would_be_ignored_is_refused(paused, refunded):
     client, request = paused
     for entries, cause in [
-        ([YES | {"payload": {"approved": True, "editedArgs": {"order": 8}}}], "'editedArgs'"),
+        ([YES | {"payload": {"approved": True, "editedArgs": {"order": "eight"}}}], "stays open"),
+        ([YES | {"payload": {"approved": True, "editedArgs": [8]}}], "as an object"),
+        ([YES | {"payload": {"approved": True, "args": {"order": 8}}}], "'args'"),
         ([YES | {"editedArgs": {"order": 8}}], "'editedArgs'"),
         ([YES | {"payload": {"approved": True, "reason": {"order": 8}}}], '"reason" as text'),
         ([YES | {"status": "cancelled"}], "cannot approve"),

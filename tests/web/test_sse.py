@@ -168,7 +168,8 @@ async def pause_with_steering(agent, database):
         await client.status("POST", "conversations/c/steer", {"text": "To my card"})
         release.set()
         end = (await stream.rest())[-1]
-        assert end["undelivered"] == ["To my card"]
+        history = await client.history()
+        assert history["steering"] == history["loops"][0]["undelivered"] == ["To my card"]
         return end["pending"][0]
 
 
@@ -243,18 +244,22 @@ async def set_soon(event):
     event.set()
 
 
-async def test_a_loop_of_another_worker_is_followed_through_the_store(database):
+async def test_a_loop_of_another_app_is_followed_and_stopped(database):
     model = Dictated()
     async with served(Agent(model), database) as one, served(Agent(Scripted()), database) as other:
         stream = await one.stream("messages", HI)
+        model.say("one ")
+        await stream.until("block_delta")
         watching = await other.stream("events")
-        assert (await watching.next())["running"]
+        history = await watching.next()
+        assert (history["running"], history["loops"]) == (True, [])
         assert await other.status("POST", "conversations/c/messages", HI) == 409
-        assert await other.status("POST", "conversations/c/abort") == 409
-        model.say("Done.", end=True)
+        model.say("two")
+        await stream.until("block_delta")
+        assert await other.status("POST", "conversations/c/abort") == 204
+        rest = await watching.rest()
+        assert (text_of(history["live"]["events"] + rest), rest[-1]["reason"]) == ("one two", "aborted")
         await stream.rest()
-        last = (await watching.rest())[-1]
-        assert (last["running"], last["loops"][0]["reason"]) == (False, "stop")
 
 
 async def test_deps_and_credits_come_from_the_application(database):

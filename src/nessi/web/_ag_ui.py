@@ -5,33 +5,32 @@ the user's last words, results of pending front-end tools, and answers to open i
 from collections.abc import AsyncIterator, Iterable, Sequence
 
 from ag_ui import core as ui
+from msgspec.structs import replace
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from nessi import (
-    Agent,
     Answer,
     ApprovalResponse,
     File,
-    Retry,
     Snapshot,
-    Store,
+    StoredLoop,
     Tool,
     ToolActionRequest,
     ToolResult,
+    UserMessage,
     from_json,
 )
-from nessi.records import Answered
 
+from . import _history
 from ._ag_ui_events import Translator, messages_of
-from ._guard import checked_answer, user_message
-from ._history import unfinished_loop
-from ._hub import Conversation
-from ._live import Live
-from ._sse import HEARTBEAT
+from ._conversation import Conversation
+from ._guard import checked_answer, checked_message_id, user_message
+from ._history import History, loop_id_again, message_id
+from ._live import Live, Running
+from ._sse import relay
 
 _FRONT_END_TOOLS = 128
-_ID_CHARS = 256  # a message's id becomes the loop's, which every event repeats
 
 
 def read(body: bytes) -> ui.RunAgentInput:
@@ -45,83 +44,89 @@ def read(body: bytes) -> ui.RunAgentInput:
         raise HTTPException(400, str(error)) from None
 
 
-async def serve(run: ui.RunAgentInput, conversation: Conversation) -> AsyncIterator[bytes]:
-    conversation.agent = _with_tools(conversation.agent, run.tools or [])
-    conversation.on_request = "pause"  # an AG-UI run ends where it needs an answer
-    translator = Translator(run)
+async def serve(run: ui.RunAgentInput, conversation: Conversation) -> AsyncIterator[bytes] | bytes:
+    conversation.more_tools = _front_end_tools(run.tools or [])
+    translator = Translator(run, conversation, is_team=bool((await conversation.agent()).members))
+
+    async def follow(live: Live, position: int | None, *, is_new: bool = False) -> AsyncIterator[bytes]:
+        head = await translator.start(live, None if position is None else is_new)
+        return relay(translator, conversation, live, position, head)
+
     async with conversation.lock:
-        history = await conversation.history()
-        live = await conversation.live()
-        answers = [
-            *_results(run, history.pending),
-            *await _approvals(run, history.pending, conversation.store),
-        ]
-        if said := _new_user_messages(run, history, live):
-            if not 0 < len(said[-1].id) <= _ID_CHARS:
-                raise HTTPException(400, f"A message's id is 1 to {_ID_CHARS} characters.")
-            input = user_message(part for message in said for part in _parts(message.content))
-            has_run = bool(answers) and await _settle(conversation, answers)
+        history = await _enough_history(run, conversation)
+        said, stored = _last_user_messages(run, history), history.stored
+        id = checked_message_id(said[-1].id) if said else ""
+        loop = history.begun_by(id)
+        if said and _asks_to_rewind(run) and (replaced := loop or _loop_after(run, history)):
+            input = _input(said)
+            new_id = loop_id_again(id, f"{run.run_id} {input.text}")
+            live = await conversation.redo(replaced.loop_id, input, new_id)
+            is_new = replaced.loop_id != new_id
+            return await follow(live, 0 if is_new else None, is_new=is_new)
+        if loop and await conversation.is_edit(loop, input := _input(said)):
+            return await follow(
+                await conversation.redo(loop.loop_id, input, loop_id_again(id)), 0, is_new=True
+            )
+        answers = [*_results(run, stored.pending), *_approvals(run, stored)]
+        if said and not loop:
+            input = _input(said)
+            if answers:
+                await conversation.settle(answers, stored)
+            live = await conversation.say(input, id)
             # Only a snapshot can bring the results of calls that ran before this loop.
-            return _follow(translator, await conversation.start(input, said[-1].id), None if has_run else 0)
+            has_run = any(isinstance(answer, ApprovalResponse) and answer.approved for answer in answers)
+            position = 0 if isinstance(live, Running) and not has_run else None
+            return await follow(live, position, is_new=live.loop_id == id)
         if answers:
-            live, position = await conversation.answer(answers)
-            return _follow(translator, live, None if position else 0)
+            live, position = await conversation.answer(answers, stored)
+            return await follow(live, 0 if position == 0 else None)
         # Nothing is new: the client has lost its line, or wants the history.
-        if run.messages and not live and unfinished_loop(history) and not history.pending:
-            live = await conversation.start()
-        return _follow(translator, live, None) if live else _once(translator.idle(history))
+        running = await conversation.live()
+        if run.messages and not running and history.unfinished and not stored.pending:
+            running = await conversation.go_on(stored.loop_id)
+        return await follow(running, None) if running else await translator.idle()
 
 
-async def _follow(translator: Translator, live: Live, position: int | None) -> AsyncIterator[bytes]:
-    feed = live.feed
-    yield translator.start(live)
-    while True:
-        events = feed.events_after(position) if position is not None and feed.holds(position) else None
-        position = feed.length
-        # AG-UI can take back a failed attempt's text only with a snapshot.
-        if events is None or any(type(event) is Retry for event in events):
-            yield translator.start_over(live)
-        elif events:
-            yield translator.translate(events)
-        elif feed.closed:
-            yield translator.cut_off()
-            return
-        else:
-            await feed.news()
-            if position == feed.length and not feed.closed:
-                yield HEARTBEAT
+async def _enough_history(run: ui.RunAgentInput, conversation: Conversation) -> History:
+    """The latest loop is enough for a client that is up to date."""
+    history = await conversation.latest()
+    reply = next((each for each in reversed(run.messages) if isinstance(each, ui.AssistantMessage)), None)
+    if history.more and not (reply and reply.id.startswith(f"{history.stored.loop_id}/")):
+        return await _history.read(conversation.store, None)
+    return history
 
 
-async def _once(chunk: bytes) -> AsyncIterator[bytes]:
-    yield chunk
-
-
-async def _settle(conversation: Conversation, answers: list[Answer]) -> bool:
-    """Store the answers without asking the model. True if one approved a call, which has then been run."""
-    approves = any(isinstance(answer, ApprovalResponse) and answer.approved for answer in answers)
-
-    def prepare(live: Live) -> None:
-        live.answer(answers)
-        if not approves:
-            live.pause()
-
-    def before_next_request(context: object) -> None:
-        conversation.hub.running[conversation.key].pause()
-
-    await (await conversation.start(prepare=prepare, steering=before_next_request)).ended()
-    return approves
-
-
-def _new_user_messages(run: ui.RunAgentInput, history: Snapshot, live: Live | None) -> list[ui.UserMessage]:
-    """The last one's id becomes the loop's, so a request that is sent twice runs once."""
-    known = {message.id for message in messages_of(history)} | {live and live.loop.loop_id}
-    new: list[ui.UserMessage] = []
+def _last_user_messages(run: ui.RunAgentInput, history: History) -> list[ui.UserMessage]:
+    """Those that make one loop's input. The last one's id names that loop, so a request sent twice runs once."""
+    known = {message.id for message in messages_of(history)} | history.steering_ids
+    found: list[ui.UserMessage] = []
     for message in reversed(run.messages):
-        if message.id in known or isinstance(message, ui.AssistantMessage | ui.ToolMessage):
+        if isinstance(message, ui.AssistantMessage | ui.ToolMessage):
+            break
+        if message.id in known and (found or not history.begun_by(message.id)):
             break
         if isinstance(message, ui.UserMessage):
-            new.append(message)
-    return new[::-1]
+            found.append(message)
+    return found[::-1]
+
+
+def _input(said: Sequence[ui.UserMessage]) -> UserMessage:
+    return user_message(part for message in said for part in _parts(message.content))
+
+
+def _asks_to_rewind(run: ui.RunAgentInput) -> bool:
+    """It must ask, since a history that was cut looks like that of a tab which is behind."""
+    return isinstance(run.forwarded_props, dict) and run.forwarded_props.get("rewind") is True
+
+
+def _loop_after(run: ui.RunAgentInput, history: History) -> StoredLoop | None:
+    """The first of those at the end that the client does not hold."""
+    held, first = {message.id for message in run.messages}, None
+    for loop in reversed(history.loops):
+        if message_id(loop.loop_id) in held:
+            break
+        first = loop
+    return first
 
 
 def _results(run: ui.RunAgentInput, pending: Sequence[ToolActionRequest]) -> list[Answer]:
@@ -133,11 +138,9 @@ def _results(run: ui.RunAgentInput, pending: Sequence[ToolActionRequest]) -> lis
     ]
 
 
-async def _approvals(
-    run: ui.RunAgentInput, pending: Sequence[ToolActionRequest], store: Store
-) -> list[Answer]:
+def _approvals(run: ui.RunAgentInput, stored: Snapshot) -> list[Answer]:
     """An entry for no open interrupt is refused, unless it only gives that up or repeats the stored answer."""
-    interrupts = {request.call_id for request in pending if request.kind != "client_tool"}
+    interrupts = {request.call_id for request in stored.pending if request.kind != "client_tool"}
     answers: list[Answer] = []
     late: list[Answer] = []
     for entry in run.resume or ():
@@ -147,8 +150,9 @@ async def _approvals(
         elif entry.status != "cancelled":
             late.append(answer)
     if late:
-        stored = [record.answer for record in await store.load(0) if isinstance(record, Answered)]
-        if any(answer not in stored for answer in late):
+        given = [*(each.answer for each in stored.approvals), *(each.answer for each in stored.calls)]
+        unsigned = [replace(each, by=None) for each in given if isinstance(each, ApprovalResponse)]
+        if any(answer not in unsigned for answer in late):
             raise HTTPException(
                 409, 'An interrupt in `resume` is not open. Leave it out, or make it "cancelled".'
             )
@@ -163,22 +167,26 @@ def _result(message: ui.ToolMessage) -> ToolResult:
 
 
 def _approval(entry: ui.ResumeEntry) -> ApprovalResponse:
-    """All of the entry is used, or none: a part such as `editedArgs` is a condition of the approval."""
+    """All of the entry is used, or none: an unknown part may be a condition of the approval."""
     payload = {} if entry.payload is None else entry.payload
     if isinstance(payload, dict):
-        if unknown := sorted({*(entry.model_extra or ()), *payload.keys() - {"approved", "reason"}}):
+        if unknown := sorted(
+            {*(entry.model_extra or ()), *payload.keys() - {"approved", "reason", "editedArgs"}}
+        ):
             raise HTTPException(
                 400,
-                f"An approval cannot have {unknown[0]!r}. Approve the call as it is, or deny it with a reason.",
+                f"An approval cannot have {unknown[0]!r} there. Its payload has approved, reason and editedArgs.",
             )
         is_cancelled = entry.status == "cancelled"
         approved, reason = payload.get("approved", False if is_cancelled else None), payload.get("reason")
-        if isinstance(approved, bool) and isinstance(reason, str | None) and not (approved and is_cancelled):
-            return ApprovalResponse(entry.interrupt_id, approved, reason)
+        args = payload.get("editedArgs")
+        fits = isinstance(reason, str | None) and isinstance(args, dict | None)
+        if fits and isinstance(approved, bool) and not (approved and is_cancelled):
+            return ApprovalResponse(entry.interrupt_id, approved, reason, args)
     raise HTTPException(
         400,
-        'The payload of an approval is {"approved": true or false}, with any "reason" as text. '
-        "A cancelled one cannot approve.",
+        'The payload of an approval is {"approved": true or false}, with any "reason" as text and any '
+        '"editedArgs" as an object. A cancelled one cannot approve.',
     )
 
 
@@ -192,18 +200,15 @@ def _parts(content: str | Sequence[ui.ContentPart]) -> Iterable[str | File]:
             raise HTTPException(400, "Content is text, or images and documents as data. No URL is fetched.")
 
 
-def _with_tools(agent: Agent, declared: Sequence[ui.Tool]) -> Agent:
-    if not declared:
-        return agent
+def _front_end_tools(declared: Sequence[ui.Tool]) -> list[Tool[..., object]]:
     if len(declared) > _FRONT_END_TOOLS:
         raise HTTPException(400, f"A run can have at most {_FRONT_END_TOOLS} front-end tools.")
     try:
-        added = [
+        return [
             Tool.from_schema(
                 tool.parameters or {}, name=tool.name, description=tool.description, parallel=True
             )
             for tool in declared
         ]
-        return agent.with_tools(added)
     except (TypeError, ValueError, RecursionError) as error:
         raise HTTPException(400, f"The front-end tools cannot be used. {error}") from None

@@ -7,68 +7,86 @@ from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 
 import nessi
-from nessi import Snapshot, from_json, to_json
+from nessi import from_json, to_json
 from nessi.ai import result_text
 
+from ._conversation import Conversation
+from ._feed import innermost
+from ._history import History, message_id, read, read_live, spoken
 from ._live import Live
 
 _encode = EventEncoder().encode
+_ANSWER = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
 _APPROVAL = {
     "type": "object",
-    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+    "properties": _ANSWER,
     "required": ["approved"],
     "additionalProperties": False,
 }
+_EDITABLE = _APPROVAL | {"properties": {**_ANSWER, "editedArgs": {"type": "object"}}}
 
 
 class Translator:
-    def __init__(self, run: ui.RunAgentInput) -> None:
-        self._run = run
+    def __init__(self, run: ui.RunAgentInput, conversation: Conversation, *, is_team: bool) -> None:
+        self._run, self._conversation, self._is_team = run, conversation, is_team
         self._result_ids = {m.tool_call_id: m.id for m in run.messages if isinstance(m, ui.ToolMessage)}
         self._loop_id = self._message_id = ""
+        self._is_resumed = False
         self._counts = Counter[str]()
         self._open: set[str] = set()
         self._started_calls: set[str] = set()
-        self._finished = False
         self._know(run.messages)
 
-    def start(self, live: Live) -> bytes:
-        self._count(live)
+    async def start(self, live: Live, is_new: bool | None) -> bytes:
+        """`is_new` is None where a snapshot follows."""
+        self._loop_id, self._counts = live.loop_id, Counter(user=1)
+        if is_new is False:
+            self._count(await read_live(live, 1))
         return _frames([self._started()])
 
-    def translate(self, events: Iterable[nessi.Event]) -> bytes:
-        return _frames(each for event in events for each in self._events(event))
+    def can_translate(self, events: Sequence[nessi.Event]) -> bool:
+        """Only a snapshot can take back a failed attempt's text, or a message that middleware has refused."""
+        return not any(
+            type(x) is nessi.Retry or (type(x) is nessi.LoopEnd and x.error and x.error.reason == "blocked")
+            for x in events
+        )
 
-    def start_over(self, live: Live) -> bytes:
-        messages = list(messages_of(live.before, self._result_ids))
-        if live.input:
-            messages.append(_user_message(live.loop.loop_id, live.input))
-        head = _frames([*self._close(), ui.MessagesSnapshotEvent(messages=messages)])
-        self._know(messages)
-        self._count(live)
-        return head + self.translate(live.feed.digest())
+    async def translate(self, events: Sequence[nessi.Event]) -> bytes:
+        frames = _frames(each for event in events for each in self._events(event))
+        return (
+            frames + await self._end(events[-1]) if events and type(events[-1]) is nessi.LoopEnd else frames
+        )
 
-    def idle(self, history: Snapshot) -> bytes:
+    async def catch_up(self, live: Live, position: int | None) -> bytes:
+        history = await read_live(live, None)
+        self._count(history)
+        return self._snapshot(history) + await self.translate(history.events)
+
+    async def idle(self) -> bytes:
+        history = await read(self._conversation.store, None)
+        pending = history.stored.pending
+        head = _frames([self._started()]) + self._snapshot(history)
+        return head + await self.translate(pending) + await self._finish(pending)
+
+    async def stop(self, pending: Sequence[nessi.ToolActionRequest]) -> bytes:
+        return await self._finish(pending) if pending else _frames([_SHUT_DOWN])
+
+    def _snapshot(self, history: History) -> bytes:
         messages = list(messages_of(history, self._result_ids))
         self._know(messages)
-        asked = [event for request in history.pending for event in self._events(request)]
-        snapshot = ui.MessagesSnapshotEvent(messages=messages)
-        return _frames([self._started(), snapshot, *asked, self._finish(self._outcome(history.pending))])
-
-    def cut_off(self) -> bytes:
-        return b"" if self._finished else _frames([_SHUT_DOWN])
+        return _frames([*self._close(), ui.MessagesSnapshotEvent(messages=messages)])
 
     def _know(self, messages: Sequence[ui.Message]) -> None:
         """What the client holds already, and is not to be sent again."""
         assistant = [message for message in messages if isinstance(message, ui.AssistantMessage)]
+        self._held = {message.id for message in messages}
         self._calls = {call.id for message in assistant for call in message.tool_calls or ()}
         self._results = {message.tool_call_id for message in messages if isinstance(message, ui.ToolMessage)}
 
-    def _count(self, live: Live) -> None:
-        self._loop_id = live.loop.loop_id
-        stored = next((loop.messages for loop in live.before.loops if loop.loop_id == self._loop_id), ())
-        self._counts = Counter(message.role for message in stored)
-        self._counts["user"] += bool(live.input)
+    def _count(self, history: History) -> None:
+        loop = history.loop(self._loop_id)
+        self._counts = Counter(message.role for message in spoken(loop.messages if loop else ()))
+        self._counts["user"] += bool(history.input)
 
     def _events(self, event: nessi.Event) -> Iterator[ui.BaseEvent]:
         id = self._message_id
@@ -77,7 +95,8 @@ class Translator:
                 if "text" not in self._open:
                     yield from self._close()
                     self._open.add("text")
-                    yield ui.TextMessageStartEvent(message_id=id, role="assistant")
+                    name = event.agent_id if self._is_team else None
+                    yield ui.TextMessageStartEvent(message_id=id, role="assistant", name=name)
                 yield ui.TextMessageContentEvent(message_id=id, delta=_encodable(event.delta))
             case nessi.BlockDelta(kind="thinking") if event.delta:
                 if "thinking" not in self._open:
@@ -90,12 +109,25 @@ class Translator:
                 )
             case nessi.TurnStart():
                 self._counts["assistant"] -= event.resumed
+                self._is_resumed = event.resumed
                 self._message_id = _id(self._loop_id, "assistant", self._counts["assistant"])
             case nessi.TurnEnd():
                 yield from self._close()
                 self._counts["assistant"] += event.message is not None
+                if not self._is_resumed and event.message and (extras := _extras(event.message)):
+                    yield ui.CustomEvent(name="message_metadata", value={"messageId": id, **extras})
             case nessi.ToolExecutionStart() | nessi.ToolActionRequest(kind="client_tool"):
                 yield from self._call(event)
+            case nessi.ToolActionRequest(kind="approval"):  # a sub-agent's call is new to the client
+                yield from self._call(event)
+            case nessi.SubAgentEvent():
+                yield ui.CustomEvent(name=event.type, value=_data(event))
+                if type(inner := innermost(event)) is nessi.ToolExecutionEnd and inner.call_id in self._calls:
+                    yield from self._events(inner)
+            case nessi.OutputDelta() | nessi.HandedOver():
+                yield ui.CustomEvent(name=event.type, value=_data(event))
+            case nessi.IssueEvent(issue=nessi.Issue(reason="invalid_edit")):
+                yield ui.CustomEvent(name=event.type, value=_data(event))
             case nessi.ToolExecutionEnd(paused=False) if event.call_id not in self._results:
                 yield ui.ToolCallResultEvent(
                     message_id=f"{event.call_id}/result",
@@ -107,12 +139,10 @@ class Translator:
             case nessi.SteerApplied():
                 id = _id(self._loop_id, "user", self._counts["user"])
                 self._counts["user"] += 1
-                yield ui.TextMessageStartEvent(message_id=id, role="user")
-                yield ui.TextMessageContentEvent(message_id=id, delta=event.message)
-                yield ui.TextMessageEndEvent(message_id=id)
-            case nessi.LoopEnd():
-                self._finished = True
-                yield self._end(event)
+                if event.id not in self._held:
+                    yield ui.TextMessageStartEvent(message_id=id, role="user")
+                    yield ui.TextMessageContentEvent(message_id=id, delta=event.message)
+                    yield ui.TextMessageEndEvent(message_id=id)
 
     def _call(self, event: nessi.ToolExecutionStart | nessi.ToolActionRequest) -> Iterator[ui.BaseEvent]:
         """A front end runs the calls that it is shown, so it is shown only whole and stored ones."""
@@ -133,21 +163,27 @@ class Translator:
             yield ui.ReasoningEndEvent(message_id=f"{self._message_id}/thinking")
         self._open.clear()
 
-    def _end(self, end: nessi.LoopEnd) -> ui.BaseEvent:
+    async def _end(self, end: nessi.LoopEnd) -> bytes:
         if end.reason == "aborted":
-            return self._finish(ui.RunFinishedCancelledOutcome())
-        if end.reason == "stop" or (end.reason == "paused" and end.pending):
-            return self._finish(self._outcome(end.pending))
+            return _frames([self._finished(ui.RunFinishedCancelledOutcome())])
+        if end.reason == "stop":
+            return _frames([self._finished(ui.RunFinishedSuccessOutcome(), _data(end.output))])
         if end.reason == "paused":
-            return _SHUT_DOWN
+            return await self.stop(end.pending)
         message = end.error.message if end.error else f"The loop ended with {end.reason}."
-        return ui.RunErrorEvent(message=message, code=end.reason)
+        return _frames([ui.RunErrorEvent(message=message, code=end.reason)])
 
-    def _outcome(self, pending: Sequence[nessi.ToolActionRequest]) -> ui.RunFinishedOutcome:
-        if interrupts := [_interrupt(request) for request in pending if request.kind != "client_tool"]:
-            return ui.RunFinishedInterruptOutcome(interrupts=interrupts)
-        calls = [request.call_id for request in pending if request.call_id in self._started_calls]
-        return ui.RunFinishedSuccessOutcome(pending_tool_call_ids=calls or None)
+    async def _finish(self, pending: Sequence[nessi.ToolActionRequest]) -> bytes:
+        """A client must address every interrupt, so what only an approver can answer is none."""
+        own = [request for request in pending if await self._conversation.may_answer(request)]
+        waiting = [
+            ui.CustomEvent(name="waiting_for_approver", value=_data(x)) for x in pending if x not in own
+        ]
+        calls = [x.call_id for x in own if x.kind == "client_tool" and x.call_id in self._started_calls]
+        outcome: ui.RunFinishedOutcome = ui.RunFinishedSuccessOutcome(pending_tool_call_ids=calls or None)
+        if interrupts := [_interrupt(request) for request in own if request.kind != "client_tool"]:
+            outcome = ui.RunFinishedInterruptOutcome(interrupts=interrupts)
+        return _frames([*self._close(), *waiting, self._finished(outcome)])
 
     def _started(self) -> ui.BaseEvent:
         run = self._run
@@ -155,21 +191,23 @@ class Translator:
             thread_id=run.thread_id, run_id=run.run_id, protocol_version=ui.PROTOCOL_VERSION
         )
 
-    def _finish(self, outcome: ui.RunFinishedOutcome) -> ui.BaseEvent:
-        return ui.RunFinishedEvent(thread_id=self._run.thread_id, run_id=self._run.run_id, outcome=outcome)
+    def _finished(self, outcome: ui.RunFinishedOutcome, result: object = None) -> ui.BaseEvent:
+        run = self._run
+        return ui.RunFinishedEvent(thread_id=run.thread_id, run_id=run.run_id, outcome=outcome, result=result)
 
 
 _SHUT_DOWN = ui.RunErrorEvent(message="The server is shutting down. Run again to go on.", code="shutdown")
 
 
-def messages_of(history: Snapshot, result_ids: Mapping[str, str] = {}) -> Iterator[ui.Message]:
+def messages_of(history: History, result_ids: Mapping[str, str] = {}) -> Iterator[ui.Message]:
     """`result_ids` are the ids that the client has given to its own tools' results."""
     for loop_id, messages in [
         ("imported", history.imported),
         *((x.loop_id, x.messages) for x in history.loops),
+        *([(history.live.loop_id, [history.input])] if history.live and history.input else ()),
     ]:
         counts = Counter[str]()
-        for message in messages:
+        for message in spoken(messages):
             id = _id(loop_id, message.role, counts[message.role])
             counts[message.role] += 1
             match message:
@@ -182,13 +220,15 @@ def messages_of(history: Snapshot, result_ids: Mapping[str, str] = {}) -> Iterat
 
 
 def _id(loop_id: str, role: str, number: int) -> str:
-    return loop_id if (role, number) == ("user", 0) else f"{loop_id}/{role}/{number}"
+    return message_id(loop_id) if (role, number) == ("user", 0) else f"{loop_id}/{role}/{number}"
 
 
 def _user_message(id: str, message: nessi.UserMessage) -> ui.UserMessage:
     files: list[ui.ContentPart] = [
         (ui.ImagePart if part.media_type.startswith("image/") else ui.DocumentPart)(
-            source=ui.DataSource(value=part.data, mime_type=part.media_type)
+            source=(ui.UrlSource if part.url else ui.DataSource)(
+                value=part.url or part.data, mime_type=part.media_type
+            )
         )
         for part in message.content
         if isinstance(part, nessi.File)
@@ -211,8 +251,25 @@ def _assistant_messages(id: str, message: nessi.AssistantMessage) -> Iterator[ui
         ui.ToolCall(id=call.id, function=ui.FunctionCall(name=call.name, arguments=to_json(call.args)))
         for call in message.tool_calls
     ]
-    if message.text or calls:
-        yield ui.AssistantMessage(id=id, content=message.text or None, tool_calls=calls or None)
+    if (extras := _extras(message)) or message.text or calls:
+        yield ui.AssistantMessage(
+            id=id,
+            name=message.agent_id,
+            content=message.text or None,
+            tool_calls=calls or None,
+            metadata=extras or None,
+        )
+
+
+def _extras(message: nessi.AssistantMessage) -> dict[str, object]:
+    """What an assistant's message has no field for."""
+    steps = [block for block in message.content if isinstance(block, nessi.VendorBlock)]
+    extras = {"citations": message.citations, "files": message.files, "vendorBlocks": steps}
+    return {name: _data(value) for name, value in extras.items() if value}
+
+
+def _data(value: object) -> object:
+    return from_json(to_json(value), object)
 
 
 def _interrupt(request: nessi.ToolActionRequest) -> ui.Interrupt:
@@ -222,7 +279,7 @@ def _interrupt(request: nessi.ToolActionRequest) -> ui.Interrupt:
         reason="tool_call" if is_call else "confirmation",
         message=request.message or f"Allow {request.name}?",
         tool_call_id=request.call_id if is_call else None,
-        response_schema=_APPROVAL,
+        response_schema=_EDITABLE if is_call else _APPROVAL,
     )
 
 

@@ -2,16 +2,19 @@
 
 import base64
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nessi import Answer, File, ToolResult, UserMessage, checked_input
+from nessi import Answer, File, ToolResult, UserMessage, checked_input, from_json, to_json
 from nessi.ai import Part
 
+_ID_CHARS = 256
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data:; "
@@ -59,12 +62,30 @@ async def json_body(request: Request) -> bytes:
     return await request.body()
 
 
+async def read_body(request: Request, type: Any) -> Any:
+    try:
+        return from_json(await json_body(request), type)
+    except ValueError as error:
+        raise HTTPException(400, str(error)) from None
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(to_json(value), status, media_type="application/json")
+
+
 def user_message(parts: Iterable[Part]) -> UserMessage:
     content = [_checked_file(part) if isinstance(part, File) else part for part in parts]
     try:
         return checked_input(content)
     except ValueError as error:
         raise HTTPException(400, str(error)) from None
+
+
+def checked_message_id(id: str) -> str:
+    """It becomes the loop's, which every event repeats."""
+    if not 0 < len(id) <= _ID_CHARS:
+        raise HTTPException(400, f"A message's id is 1 to {_ID_CHARS} characters.")
+    return id
 
 
 def checked_answer(answer: Answer) -> Answer:
@@ -75,6 +96,8 @@ def checked_answer(answer: Answer) -> Answer:
 
 def _checked_file(file: File) -> File:
     """A broken file is refused here, before it is stored and sent with every later request."""
+    if file.url:  # the vendor would fetch it, from its own network and perhaps with the server's credentials
+        raise HTTPException(400, "A file comes as data. No URL is fetched.")
     try:
         return File.from_bytes(base64.b64decode(file.data, validate=True), file.media_type, file.filename)
     except ValueError as error:

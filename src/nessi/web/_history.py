@@ -1,39 +1,191 @@
-"""A conversation as a client is shown it. It comes from the store, and from nowhere else."""
+"""A conversation as a client is shown it. What was said comes from the store, so it has passed the middleware.
 
-from collections.abc import Sequence
+Of a running loop, the store gives the part before its feed's first turn, and the feed the rest.
+"""
 
-from nessi import Snapshot, StoredLoop, ToolActionRequest, to_json
+import hashlib
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+from starlette.exceptions import HTTPException
+
+from nessi import (
+    AssistantMessage,
+    Event,
+    Message,
+    Snapshot,
+    SteerApplied,
+    Store,
+    StoredLoop,
+    ToolResultMessage,
+    TurnStart,
+    UserMessage,
+)
+from nessi.records import LoopStarted, Record, Replied
+
+from ._live import Live
+
+PAGE = 100
+GONE = "That message is no longer in this conversation."
 
 
-def unfinished_loop(history: Snapshot) -> StoredLoop | None:
-    """The latest loop, if it can go on."""
-    return history.loops[-1] if history.loops and not history.loops[-1].final else None
+@dataclass
+class History:
+    stored: Snapshot
+    loops: list[StoredLoop]
+    more: bool
+    """There are older loops."""
+    live: Live | None = None
+    input: UserMessage | None = None
+    """Of the live loop, unless that is in `loops`."""
+    events: Sequence[Event] = ()
+
+    @property
+    def imported(self) -> Sequence[Message]:
+        return () if self.more else self.stored.imported
+
+    @property
+    def unfinished(self) -> StoredLoop | None:
+        """The latest loop, if it can go on."""
+        return self.loops[-1] if self.loops and not self.loops[-1].final else None
+
+    def begun_by(self, id: str) -> StoredLoop | None:
+        return next((loop for loop in self.loops if loop.messages and message_id(loop.loop_id) == id), None)
+
+    @property
+    def steering_ids(self) -> set[str | None]:
+        return {*self.stored.steering_ids, *(each.id for each in self.stored.steering)}
+
+    def loop(self, loop_id: str) -> StoredLoop | None:
+        return next((loop for loop in self.loops if loop.loop_id == loop_id), None)
 
 
-def history_json(
-    history: Snapshot,
-    *,
-    running: bool,
-    live: object = None,
-    pending: Sequence[ToolActionRequest] | None = None,
-) -> str:
+async def read(store: Store, limit: int | None = PAGE, before: str | None = None) -> History:
+    stored = await store.snapshot()
+    ids = [loop.loop_id for loop in stored.loops]
+    if before is not None and before not in ids:
+        raise HTTPException(409, GONE)
+    end = len(ids) if before is None else ids.index(before)
+    start = max(end - limit, 0) if limit else 0
+    return History(stored, stored.loops[start:end], start > 0)
+
+
+async def read_live(live: Live, limit: int | None = PAGE) -> History:
+    """Its events are those that the feed has when this is called."""
+    events = live.feed.digest.events()
+    history = await read(live.store, limit)
+    first = next((n for n, event in enumerate(events) if type(event) is TurnStart), len(events))
+    history.live = live
+    history.events = [x for n, x in enumerate(events) if n > first or type(x) is not SteerApplied]
+    if (turn := live.first_turn) and (loop := history.loop(live.loop_id)):
+        messages = _before(
+            turn, loop.messages, await _replies_before(turn, live.store, history.stored.length)
+        )
+        del history.loops[history.loops.index(loop) :]
+        if not turn.turn_index and len(messages) == 1 and isinstance(messages[0], UserMessage):
+            history.input = messages[0]
+        else:
+            history.loops.append(replace(loop, messages=messages, reason=None, final=False, error=None))
+    return history
+
+
+async def _replies_before(turn: TurnStart, store: Store, length: int) -> int:
+    """Not always the turn's index, since a failed turn may have no message."""
+    records: Sequence[Record] = ()
+    span, start = 16, None
+    while turn.turn_index and start is None and len(records) < length:
+        records, span = await store.load(max(length - span, 0)), span * 4
+        starts = (n for n, x in enumerate(records) if type(x) is LoopStarted and x.loop_id == turn.loop_id)
+        if (start := next(starts, None)) is None and span > 4 * length:
+            break
+    replies = [record for record in records[start:] if type(record) is Replied]
+    return sum(reply.message is not None for reply in replies[: turn.turn_index])
+
+
+def _before(turn: TurnStart, messages: Sequence[Message], replies: int) -> Sequence[Message]:
+    """A resumed turn has its reply, and perhaps some results, in the store only."""
+    places = [n for n, message in enumerate(messages) if isinstance(message, AssistantMessage)]
+    end = places[replies] if replies < len(places) else len(messages)
+    if turn.resumed:
+        end += 1
+        while end < len(messages) and isinstance(messages[end], ToolResultMessage):
+            end += 1
+    return messages[:end]
+
+
+def loop_id_again(message_id: str, seed: str | None = None) -> str:
+    """A client's message names its loop. It keeps its id when it is edited, and no loop's id can be used twice."""
+    return f"{message_id}~{hashlib.sha256(seed.encode()).hexdigest()[:12] if seed else secrets.token_hex(6)}"
+
+
+def message_id(loop_id: str) -> str:
+    return re.sub(r"~[0-9a-f]{12}$", "", loop_id)
+
+
+def spoken(messages: Iterable[Message]) -> list[Message]:
+    """Without corrections, which nobody has said."""
+    return [message for message in messages if not (isinstance(message, UserMessage) and message.correction)]
+
+
+def call_ids(messages: Iterable[Message]) -> list[str]:
+    replies = (message for message in messages if isinstance(message, AssistantMessage))
+    return [call.id for reply in replies for call in reply.tool_calls]
+
+
+def version_of(stored: Snapshot) -> str:
+    return f"{stored.length}.{len(stored.pending)}.{len(stored.steering)}.{stored.loop_id}"
+
+
+def as_json(history: History, steering: Sequence[str]) -> dict[str, object]:
+    stored, live = history.stored, history.live
+    waiting = {} if live else {stored.loop_id: steering}
     loops = [
         {
             "loopId": loop.loop_id,
-            "messages": loop.messages,
+            "messages": spoken(loop.messages),
             "reason": loop.reason,
             "final": loop.final,
-            "undelivered": loop.undelivered,
+            "undelivered": [*loop.undelivered, *waiting.get(loop.loop_id, ())],
             "usage": loop.aggregate.usage,
             "timing": loop.aggregate.timing,
             "error": loop.error,
             "issues": loop.aggregate.issues,
+            "output": loop.output,
+            "subAgents": _sub_agents(stored, loop.messages),
         }
         for loop in history.loops
     ]
-    stored = {
-        "imported": history.imported,
+    shown = {live and live.loop_id, *(loop.loop_id for loop in history.loops)}
+    since = {"input": history.input, "events": history.events, "steering": steering}
+    return {
+        "type": "history",
+        "version": version_of(stored),
+        "agentId": stored.agent_id,
+        "more": history.more,
+        "imported": spoken(history.imported),
         "loops": loops,
-        "pending": history.pending if pending is None else pending,
+        "pending": stored.pending,
+        "steering": steering,
+        "calls": stored.calls,
+        "approvals": [each for each in stored.approvals if each.request.loop_id in shown],
+        "live": live and {"loopId": live.loop_id, **since},
     }
-    return to_json({"type": "history", **stored, "running": running, "live": live})
+
+
+def _sub_agents(stored: Snapshot, messages: Iterable[Message]) -> dict[str, object]:
+    return {
+        call_id: [
+            {
+                "agentId": run.agent_id,
+                "messages": spoken(run.messages),
+                "output": run.loops[-1].output if run.loops else None,
+                "subAgents": _sub_agents(run, run.messages),
+            }
+            for run in runs
+        ]
+        for call_id in call_ids(messages)
+        if (runs := stored.sub_agents(call_id))
+    }

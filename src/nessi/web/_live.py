@@ -1,155 +1,217 @@
-"""A loop that runs in this process, in a task of its own, so that it outlives every connection."""
+"""A running loop and its feed. One of this process has a task of its own, so it outlives every connection."""
 
 import asyncio
 import logging
-from collections.abc import Callable
-from typing import TypeAlias
-
-from starlette.exceptions import HTTPException
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import aclosing, suppress
+from typing import NamedTuple
 
 from nessi import (
-    Answer,
+    Agent,
     BlockDelta,
+    CompactionStart,
     Event,
     Loop,
-    Snapshot,
-    SteerApplied,
+    LoopEnd,
+    LoopStart,
+    SessionBusy,
     Store,
+    SubAgentEvent,
+    Timing,
     ToolActionRequest,
     ToolExecutionEnd,
     ToolExecutionStart,
-    ToolResult,
-    UserMessage,
+    TurnStart,
 )
 
 from ._feed import Feed
-from ._history import unfinished_loop
+from ._tools import find_tool
 
-Prepare: TypeAlias = Callable[["Live"], object]
-"""Called with the claim held and the history read, before the loop writes. It refuses by raising."""
-
-_HEARTBEAT_SECONDS = 15
 _QUESTION_SECONDS = 3600
-_QUEUED_STEERING = 32
 
 logger = logging.getLogger("nessi.web")
 
 
-class Live:
-    before: Snapshot
-    """The conversation as this run found it. The feed tells the rest."""
+class _Call(NamedTuple):
+    start: ToolExecutionStart
+    inside: str | None
 
-    def __init__(self, loop: Loop, store: Store, input: UserMessage | None, prepare: Prepare) -> None:
-        self.loop = loop
-        self.input = input
+
+def call_of(request_id: str) -> str:
+    """The call that a running tool's question belongs to."""
+    return request_id.rpartition("_q")[0]
+
+
+class Live:
+    def __init__(self, store: Store, work: Coroutine[None, None, None]) -> None:
+        self.store = store
         self.feed = Feed()
-        self.pending: dict[str, ToolActionRequest] = {}
-        self.steering: list[str] = []
-        self.ending = False
-        """The next loop of this conversation waits for it, and is not refused."""
-        self._open_calls: set[str] = set()
-        self._answered: set[str] = set()
-        self._patience: asyncio.TimerHandle | None = None
-        self._heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._beat)
+        self.loop_id = ""
+        self.first_turn: TurnStart | None = None
+        """The feed tells this turn and the later ones. What came before is in the store."""
+        self.timing: Timing | None = None
+        self._calls: dict[str, _Call] = {}
+        self._asked: set[str] = set()
         self.started = asyncio.get_running_loop().create_future()
-        self.task = asyncio.create_task(self._run(store, prepare), name="nessi-web")
+        self.task = asyncio.create_task(work, name="nessi-web")
         self.task.add_done_callback(self._end)
 
-    def answer(self, answers: list[Answer]) -> bool:
-        """False if the loop has just ended."""
-        if len({answer.call_id for answer in answers}) < len(answers):
-            raise HTTPException(400, "A call has more than one answer.")
-        for answer in answers:
-            request = self.pending.get(answer.call_id)
-            if not request or isinstance(answer, ToolResult) != (request.kind == "client_tool"):
-                raise HTTPException(409, f"No open call waits for this {answer.type}.")
-        for answer in answers:
-            if not self.loop.push(answer):
-                return False
-            self.pending.pop(answer.call_id, None)
-            self._answered.add(answer.call_id)
-        return True
+    async def waits_for(self) -> Sequence[ToolActionRequest]:
+        """The open requests, if nothing can happen until one is answered."""
+        if not self._only_waits():
+            return ()
+        pending = (await self.store.state()).pending  # any worker may have taken an answer
+        self._asked &= {request.call_id for request in pending}
+        return pending if self._only_waits() else ()
 
-    def steer(self, text: str) -> None:
-        if len(self.steering) >= _QUEUED_STEERING:
-            raise HTTPException(429, f"{_QUEUED_STEERING} steering messages are waiting already.")
-        try:
-            self.loop.steer(text)
-        except RuntimeError as error:
-            self.ending = True
-            raise HTTPException(409, str(error)) from None
-        self.steering.append(text)
-
-    def pause(self) -> None:
-        self.ending = True
-        self.loop.pause()
-
-    def abort(self) -> None:
-        self.ending = True
-        self.loop.abort()
+    def can_pause(self, agent: Agent) -> bool:
+        """Whether every waiting tool that has started can start again."""
+        started = (call.start for id, call in self._calls.items() if id not in self._asked)
+        tools = (find_tool(agent, start.agent_id, start.name) for start in started)
+        return all(tool and tool.idempotent for tool in tools)
 
     async def ended(self) -> None:
         await asyncio.wait([self.task])
 
-    async def _run(self, store: Store, prepare: Prepare) -> None:
-        async with self.loop:
-            self.before = await store.snapshot()
-            self._take_over()
-            prepare(self)
-            self.started.set_result(None)
-            async for event in self.loop:
-                self.feed.add(event)
-                if type(event) is not BlockDelta:
-                    self._note(event)
+    def _only_waits(self) -> bool:
+        if not (self._asked and self._calls):
+            return False
+        innermost = self._calls.keys() - {call.inside for call in self._calls.values()}
+        return innermost <= {*self._asked, *map(call_of, self._asked)}
 
-    def _take_over(self) -> None:
-        if any(loop.loop_id == self.loop.loop_id for loop in self.before.loops):
-            self.input = None
-        if (resumed := unfinished_loop(self.before)) and resumed.loop_id == self.loop.loop_id:
-            self.pending = {request.call_id: request for request in self.before.pending}
-            self.steering = list(resumed.undelivered)
-            for text in self.steering:
-                self.loop.steer(text)
-
-    def _note(self, event: Event) -> None:
+    def _note(self, event: Event, inside: str | None = None) -> bool:
+        """True if the loop may have come to wait."""
         match event:
-            case SteerApplied() if event.message in self.steering:
-                self.steering.remove(event.message)
+            case SubAgentEvent():
+                return self._note(event.event, event.call_id)
             case ToolExecutionStart():
-                self._open_calls.add(event.call_id)
-            case ToolActionRequest() if event.call_id not in self._answered:
-                self.pending[event.call_id] = event
-                self._pause_if_idle()
+                self._calls[event.call_id] = _Call(event, inside)
+            case ToolActionRequest():
+                self._asked.add(event.call_id)
+                return True
             case ToolExecutionEnd():
-                self._open_calls.discard(event.call_id)
-                if not event.paused:
-                    self.pending.pop(event.call_id, None)
-                self._pause_if_idle()
+                self._calls.pop(event.call_id, None)
+                return True
+            case LoopStart() if not inside:
+                self.loop_id = event.loop_id or ""
+            case TurnStart() if not inside:
+                self.first_turn = self.first_turn or event
+            case LoopEnd() if not inside:
+                self.timing = event.aggregate.timing
+        return False
 
-    def _pause_if_idle(self) -> None:
-        """A paused loop holds no memory, and any process can answer it. Only a running tool keeps it here."""
+    def _end(self, task: asyncio.Task[None]) -> None:
+        self.feed.close()
+        if task.cancelled():
+            return None if self.started.done() else self.started.set_result(None)
+        error = task.exception()
+        if not self.started.done():
+            return self.started.set_exception(error) if error else self.started.set_result(None)
+        return logger.error("A loop failed.", exc_info=error) if error else None
+
+
+class Followed(Live):
+    """A loop that runs elsewhere, for as long as one request reads it. Its feed stays empty if none runs."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store, self._follow())
+
+    async def _follow(self) -> None:
+        async with aclosing(self.store.follow()) as events:
+            async for event in events:
+                self.feed.add(event)
+                self._note(event)
+                if isinstance(event, TurnStart | CompactionStart) and not self.started.done():
+                    self.started.set_result(None)
+
+
+class Running(Live):
+    """A loop of this process. `check` is awaited with the claim held and nothing written, and refuses by raising."""
+
+    def __init__(
+        self,
+        store: Store,
+        agent: Agent,
+        loop: Loop,
+        resume: Callable[[str], Loop],
+        check: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        self.ending = False
+        """The next loop of this conversation waits for it, and is not refused."""
+        self._agent, self._loop = agent, loop
+        self._paused_for: set[str] = set()
+        self._patience: asyncio.TimerHandle | None = None
+        super().__init__(store, self._run(resume, check))
+
+    def pause(self) -> None:
+        self.ending, self._paused_for = True, set()
+        self._loop.pause()
+
+    def abort(self) -> None:
+        self.ending, self._paused_for = True, set()
+        self._loop.abort()
+
+    async def goes_on(self) -> bool:
+        """Wait until that is certain."""
+        while self.ending and not self.feed.closed:
+            await self.feed.news(self.feed.length)
+        if self.feed.closed:
+            await self.ended()
+        return not self.feed.closed
+
+    async def _run(self, resume: Callable[[str], Loop], check: Callable[[], Awaitable[None]] | None) -> None:
+        end = await self._read_loop(check)
+        try:
+            while end and end.reason == "paused" and await self._was_answered_meanwhile():
+                self._loop, self.ending, self._paused_for = resume(self.loop_id), False, set()
+                with suppress(SessionBusy):  # the worker that took the answer has resumed it
+                    end = await self._read_loop(None)
+        finally:
+            if end:
+                self.ending = True
+                self._note(end)
+                self.feed.add(end)
+
+    async def _read_loop(self, check: Callable[[], Awaitable[None]] | None) -> LoopEnd | None:
+        feed = self.feed
+        try:
+            async with self._loop:
+                if check:
+                    await check()
+                async for event in self._loop:
+                    if type(event) is LoopEnd:
+                        return event
+                    if type(event) is LoopStart:
+                        if self.started.done():
+                            continue
+                        self.started.set_result(None)
+                    feed.add(event)
+                    if type(event) is not BlockDelta and self._note(event) and not self.ending:
+                        await self._pause_if_waiting()
+        finally:
+            if self._patience:
+                self._patience.cancel()
+        return None
+
+    async def _pause_if_waiting(self, *, is_late: bool = False) -> None:
+        """A paused loop holds no memory. Only a tool that could not start again keeps it here."""
         if self._patience:
             self._patience.cancel()
-        if self._open_calls and self._open_calls <= self.pending.keys():
+        if not (pending := await self.waits_for()) or self.ending:
+            return
+        if is_late or self.can_pause(self._agent):
             self.pause()
-        elif self._open_calls and self.pending:
+            self._paused_for = {request.call_id for request in pending}
+        else:
             self._patience = asyncio.get_running_loop().call_later(_QUESTION_SECONDS, self._give_up)
 
     def _give_up(self) -> None:
-        if self.pending:
-            self.pause()
+        self._patience = None
+        self._giving_up = asyncio.create_task(self._pause_if_waiting(is_late=True))
 
-    def _beat(self) -> None:
-        self.feed.wake()
-        self._heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._beat)
-
-    def _end(self, task: asyncio.Task[None]) -> None:
-        for timer in (self._heartbeat, self._patience):
-            if timer:
-                timer.cancel()
-        self.feed.close()
-        error = HTTPException(503, "The server is shutting down.") if task.cancelled() else task.exception()
-        if error and not self.started.done():
-            self.started.set_exception(error)
-        elif error and not task.cancelled():
-            logger.error("A loop failed.", exc_info=error)
+    async def _was_answered_meanwhile(self) -> bool:
+        """Whoever answered while this loop was pausing has seen it run, and has left it to this worker."""
+        if not self._paused_for:
+            return False
+        pending = (await self.store.state()).pending
+        return bool(self._paused_for - {request.call_id for request in pending})

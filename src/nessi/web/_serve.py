@@ -4,13 +4,13 @@ import asyncio
 import secrets
 import socket
 from collections.abc import Callable, Collection
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AsyncExitStack
 
 import uvicorn
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 
-from nessi import Agent
+from nessi import Agent, opened
 from nessi.stores import Database
 
 from ._app import App
@@ -33,7 +33,7 @@ def serve(
         given = request.headers.get("authorization", "")
         return "local" if secrets.compare_digest(given.encode(), f"Bearer {token}".encode()) else None
 
-    app = App(agent, database, user=user, origins=origins)
+    app = App(agent, database, user=user, may_answer=lambda *_: True, origins=origins)
 
     resources = AsyncExitStack()
 
@@ -47,9 +47,7 @@ def serve(
         async with resources:
             await resources.enter_async_context(database)
             await database.sessions(limit=0)  # an unusable file fails now, not at the first request
-            for tools in () if callable(agent.tools) else agent.tools:
-                if isinstance(tools, AbstractAsyncContextManager):  # such as an MCP server
-                    await resources.enter_async_context(tools)
+            await resources.enter_async_context(opened(agent))
             on_ready(f"http://127.0.0.1:{listener.getsockname()[1]}/", token)
             # Another Host is a foreign site whose name has been pointed at this machine.
             guarded = TrustedHostMiddleware(app, allowed_hosts=["127.0.0.1", "localhost"])

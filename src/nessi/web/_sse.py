@@ -1,91 +1,123 @@
-"""nessi's own events as server-sent events."""
+"""Server-sent events: nessi's own, and the relay that feeds the other protocols."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from typing import Protocol
 
 from starlette.responses import Response, StreamingResponse
 
-from nessi import TurnEnd
+from nessi import Event, LoopEnd, ToolActionRequest, to_json
 
-from ._history import history_json
-from ._hub import Conversation
+from ._conversation import Conversation
+from ._history import PAGE, read, read_live
 from ._live import Live
 
-HEARTBEAT = b": waiting\n\n"
+_HEARTBEAT = b": waiting\n\n"
+_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "x-accel-buffering": "no"}
 _IDLE = "idle"
-_POLL_SECONDS = 1
+_SILENT_SECONDS = 1
 
 
-def stream(chunks: AsyncIterator[bytes]) -> Response:
-    return StreamingResponse(chunks, media_type="text/event-stream", headers={"x-accel-buffering": "no"})
+def stream(chunks: AsyncIterator[bytes] | bytes) -> Response:
+    if isinstance(chunks, bytes):
+        return Response(chunks, headers=_HEADERS)
+    return StreamingResponse(chunks, headers=_HEADERS)
 
 
-async def attach(conversation: Conversation, last_event_id: str) -> Response:
+async def attach(conversation: Conversation, last_event_id: str, limit: int) -> Response:
     """Go on after the event that the client saw last, or else begin with the history."""
-    latest = conversation.hub.latest(conversation.key)
-    if latest and (position := latest.feed.position_of(last_event_id)) is not None:
-        if latest.feed.closed and position == latest.feed.length:
-            return Response(status_code=204)  # tells an EventSource not to come back
-        if not latest.feed.closed or await _is_still_stored(latest, conversation):
-            return stream(follow(latest, position))
-    if last_event_id == _IDLE and not (await conversation.store.state()).running:
+    live = conversation.hub.running.get(conversation.key)
+    if live and (position := live.feed.frames.position_of(last_event_id)) is not None:
+        return stream(follow(conversation, live, position, limit))
+    loops = (await conversation.existing()).loops
+    ended = conversation.hub.ended.get(conversation.key)
+    # Any worker may since have gone on with that loop, or deleted it and used its id again.
+    is_current = ended and [(x.loop_id, x.aggregate.timing) for x in loops] == [(ended.loop_id, ended.timing)]
+    if ended and is_current and (position := ended.frames.position_of(last_event_id)) is not None:
+        rest = ended.frames.after(position)
+        return stream(rest) if rest else Response(status_code=204)  # an EventSource does not come back
+    if last_event_id == _IDLE and not await conversation.store.is_claimed():
         return Response(status_code=204)
-    await conversation.require()
-    return stream(_watch(conversation))
+    return stream(_watch(conversation, limit))
 
 
-async def _is_still_stored(ended: Live, conversation: Conversation) -> bool:
-    """Another worker may have deleted or rewound the loop whose events are kept here, and reused the ids."""
-    replies = [event.message for event in ended.feed.digest() if isinstance(event, TurnEnd)]
-    return any(
-        loop.loop_id == ended.loop.loop_id
-        and all(message in loop.messages for message in (ended.input, *replies) if message)
-        for loop in await conversation.store.loops()
-    )
-
-
-async def follow(live: Live, position: int | None) -> AsyncIterator[bytes]:
-    feed = live.feed
+async def follow(
+    conversation: Conversation, live: Live, position: int | None, limit: int = PAGE
+) -> AsyncIterator[bytes]:
+    feed, frames = live.feed, live.feed.frames
     while True:
-        if position is None or not feed.holds(position):
-            position = feed.length
-            yield _frame(f"{feed.name}-{position}", history_of(live))
-        elif position < feed.length:
-            chunk, position = b"".join(feed.frames_after(position)), feed.length
+        if position is None or not frames.holds(position):
+            position = frames.length
+            history = await conversation.shown(await read_live(live, limit), running=True)
+            yield _frame(f"{frames.name}-{position}", history)
+        elif position < frames.length:
+            chunk, position = frames.after(position), frames.length
             yield chunk
         elif feed.closed:
             return
-        else:
-            await feed.news()
-            if position == feed.length and not feed.closed:
-                yield HEARTBEAT
+        elif not await feed.news(position):
+            yield _HEARTBEAT
 
 
-def history_of(live: Live) -> str:
-    since = {
-        "loopId": live.loop.loop_id,
-        "input": live.input,
-        "events": live.feed.digest(),
-        "steering": live.steering,
-    }
-    return history_json(live.before, running=True, live=since, pending=list(live.pending.values()))
+async def _watch(conversation: Conversation, limit: int) -> AsyncIterator[bytes]:
+    async def stored(*, running: bool) -> bytes:
+        history = await conversation.shown(await read(conversation.store, limit), running=running)
+        return _frame("elsewhere" if running else _IDLE, history)
 
-
-async def _watch(conversation: Conversation) -> AsyncIterator[bytes]:
-    """Of a loop in another process, only what it stores can be shown."""
-    shown = ""
-    while not (live := await conversation.live()):
-        running = (await conversation.store.state()).running
-        history = history_json(await conversation.history(), running=running)
-        yield HEARTBEAT if history == shown else _frame("elsewhere" if running else _IDLE, history)
-        if not running or conversation.hub.closing:
-            return
-        shown = history
-        if not await conversation.live():
-            await asyncio.sleep(_POLL_SECONDS)
-    async for chunk in follow(live, None):
+    finding = asyncio.create_task(conversation.live())
+    try:
+        if not (await asyncio.wait([finding], timeout=_SILENT_SECONDS))[0]:  # its worker may have died
+            yield await stored(running=True)
+        live = await finding
+    finally:
+        finding.cancel()
+    if not live:
+        yield await stored(running=await conversation.store.is_claimed())
+        return
+    async for chunk in follow(conversation, live, None, limit):
         yield chunk
 
 
-def _frame(id: str, history: str) -> bytes:
-    return f"id: {id}\nevent: history\ndata: {history}\n\n".encode()
+def _frame(id: str, history: object) -> bytes:
+    return f"id: {id}\nevent: history\ndata: {to_json(history)}\n\n".encode()
+
+
+class Translator(Protocol):
+    """To a protocol whose response ends where the loop needs an answer."""
+
+    async def translate(self, events: Sequence[Event]) -> bytes: ...
+
+    async def catch_up(self, live: Live, position: int | None) -> bytes:
+        """From `position`, or from nothing, to where the feed is when this is called."""
+
+    async def stop(self, pending: Sequence[ToolActionRequest]) -> bytes:
+        """End without a `loop_end`: the loop waits for these requests or, with none, the server shuts down."""
+
+    def can_translate(self, events: Sequence[Event]) -> bool: ...
+
+
+async def relay(
+    translator: Translator, conversation: Conversation, live: Live, position: int | None, head: bytes = b""
+) -> AsyncIterator[bytes]:
+    feed = live.feed
+    if head:
+        yield head
+    while True:
+        since, position = position, feed.length
+        events = feed.events_after(since) if since is not None and feed.frames.holds(since) else None
+        has_ended = bool(position) and type(feed.events_after(position - 1)[0]) is LoopEnd
+        if events is None or not translator.can_translate(events):
+            yield await translator.catch_up(live, since)
+        elif events or has_ended:
+            yield await translator.translate(events)
+        elif feed.closed:
+            yield await translator.stop(())
+            return
+        elif (pending := await live.waits_for()) and not live.can_pause(await conversation.agent()):
+            if position == feed.length:
+                yield await translator.stop(pending)
+                return
+        elif not await feed.news(position):
+            yield _HEARTBEAT
+        if has_ended:
+            return
