@@ -123,10 +123,12 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
     ) -> "Tool[[str, ToolContext[Any]], Coroutine[Any, Any, Any]]":
         """A tool that gives this agent a `task`, in a context of its own, and returns its text or its output."""
         description = self.description or f"Gives a task to the agent {self.agent_id}."
-        return Tool(
+        made = Tool(
             self._work_on,
             **ToolOptions(name=self.agent_id, description=description, idempotent=True) | options,
         )
+        made.result_type = self.output
+        return made
 
     async def _work_on(self, task: str, ctx: ToolContext[Any]) -> Any:
         """:param task: What to do, with all that is needed for it. The agent sees nothing else."""

@@ -76,6 +76,11 @@ class Calls:
 
     async def run(self) -> None:
         """Returns when every call has a result, or the loop is to pause."""
+        for open_call in list(self._journal.conversation.open_calls.values()):
+            if open_call.edited_args is not None:  # first, so that a better answer finds its request open
+                each = _Announced(open_call)
+                if isinstance(ready := self._check(each), Outcome):
+                    await self._reopen(each, ready)
         for group in self._groups():
             await self._reporter.catch_up()
             await self._inbox.store_answers()

@@ -1,7 +1,6 @@
 """Running middleware. Whatever goes wrong in a hook, the thing that it was given does not pass."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -168,7 +167,9 @@ async def around_call(
         return copy_json(own.message.result)
 
     try:
-        result, files = normalise(await layer(0))
+        value = await layer(0)
+        attached = own.message.files if own else ()
+        result, files = normalise(_with_files(value, attached) if attached else value)
     except ToolError as error:
         return crashed(call, error)
     except (Exception, asyncio.CancelledError) as error:
@@ -181,17 +182,26 @@ async def around_call(
         return failure(call, "exception", f"The middleware failed with {type(error).__name__}. {fate}")
     finally:
         is_over = True
-    if own and not files and encode(result) == encode(own.message.result):
+    if own and list(files) == list(attached[: len(files)]) and encode(result) == encode(own.message.result):
         return own
     return _changed(call, own, result, files)
+
+
+def _with_files(value: object, files: Sequence[File]) -> object:
+    """Each file in place of its mention, so that those which are left get new numbers."""
+    if isinstance(value, list | tuple):
+        return [_with_files(each, files) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "file" and value.get("attachment") in range(1, len(files) + 1):
+        return files[value["attachment"] - 1]
+    return {key: _with_files(each, files) for key, each in value.items()}
 
 
 def _changed(call: ToolCall, own: Outcome | None, result: object, files: Sequence[File]) -> Outcome:
     """Keeps nothing that was made from the tool's own result, but for the files that the new one still names."""
     if own is None:
         return Outcome(ToolResultMessage(call.id, call.name, result, False, files=files))
-    named = {int(number) for number in re.findall(rb'"attachment":(\d+)', encode(result))}
-    files = files or [file for number, file in enumerate(own.message.files, 1) if number in named] or ()
     message = ToolResultMessage(call.id, call.name, result, own.message.is_error, files=files)
     if not (own.issue and message.is_error):
         return Outcome(message)

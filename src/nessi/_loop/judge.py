@@ -13,7 +13,7 @@ from .._context import LoopContext
 from .._log.conversation import LoopState
 from .._log.journal import Journal
 from .._output.goal import Check, Goal, Rejected, submissions
-from .._tools.definition import Toolset
+from .._output.types import output_type
 from ..ai import Issue, NessiError, ToolResultMessage, UserMessage
 from ..records import Steered
 from .control import Ended
@@ -40,7 +40,7 @@ class Judge:
         if isinstance(last, UserMessage):
             return False
         if loop.result:
-            self.data, self.value = loop.result.result, typed_result(self._author(speaker).tools, loop.result)
+            self.data, self.value = loop.result.result, typed_result(self._author(speaker), loop.result)
             return True
         if goal is None:
             return conversation.answered
@@ -64,7 +64,7 @@ class Judge:
         speaker = self._author(speaker)
         loop, goal = self._loop, speaker.goal
         if loop.result:
-            return typed_result(speaker.tools, loop.result)
+            return typed_result(speaker, loop.result)
         if goal is None:
             return copy_json(stored)
         with self._reporter.calling("output"):
@@ -116,10 +116,14 @@ async def _complaint_of(check: Check, ctx: LoopContext[Any], value: object) -> s
     return complaint or None
 
 
-def typed_result(tools: Toolset, message: ToolResultMessage) -> object:
-    """A stored result as its tool's return type, so that a live loop and a replay give the same."""
-    tool = tools.by_name.get(message.name)
-    if tool and tool.signature and tool.signature.output:
-        with suppress(ValueError):
+def typed_result(speaker: Speaker, message: ToolResultMessage) -> object:
+    """A stored result as its tool's type or else the loop's, so that a live loop and a replay give the same."""
+    tool = speaker.tools.by_name.get(message.name)
+    with suppress(ValueError):
+        if tool and tool.result_type is not None:
+            return output_type(tool.result_type).validate(message.result)
+        if tool and tool.signature and tool.signature.output:
             return tool.signature.output.validate_json(encode(message.result))
+        if speaker.goal:
+            return speaker.goal.type.validate(message.result)
     return copy_json(message.result)

@@ -47,6 +47,8 @@ class Exchange(Struct):
     """To be raised once the rest is stored."""
     issues: Sequence[Issue] = ()
     """Those that were sent as events."""
+    unoffered: Sequence[str] = ()
+    """The ids of calls to tools that middleware had taken out of the request."""
     seconds: float = 0
     """Without the time spent waiting for the reader."""
 
@@ -109,6 +111,9 @@ class Requests:
         with observed(step := RequestStep(speaker.agent.provider, self._vetted_already[1])):
             await self._make(step, search.send, request, outlet, exchange)
             events = outlet.take()
+            if exchange.message and step.request.tools is not request.tools:
+                hidden = {tool.name for tool in request.tools} - {tool.name for tool in step.request.tools}
+                exchange.unoffered = [call.id for call in exchange.message.tool_calls if call.name in hidden]
             if is_held:
                 await self._vet_reply(speaker, exchange)
                 kept = block_events(exchange.message, scope) if exchange.message and is_read else ()

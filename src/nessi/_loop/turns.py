@@ -158,7 +158,11 @@ def _with_unusable_calls_closed(exchange: Exchange) -> tuple[AssistantMessage | 
     if not exchange.completion or message.stop_reason in UNFINISHED:
         text = "The call was not run, because the reply that made it did not finish."
         return message, [CallFinished(failure(call, "not_run", text).message) for call in message.tool_calls]
-    records: list[Record] = []
+    records: list[Record] = [
+        CallFinished(failure(call, "unknown_tool", f"There is no tool {call.name} now.").message)
+        for call in (message.tool_calls if exchange.unoffered else ())
+        if call.id in exchange.unoffered
+    ]
     for issue in exchange.completion.issues:
         call = ToolCall(issue.call_id or f"rejected_{new_id()}", issue.name or "unknown", {})
         message = replace(message, content=[*message.content, call])

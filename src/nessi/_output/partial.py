@@ -18,7 +18,7 @@ from .types import OutputType
 
 _SHORT = 2048
 _LEAST_SECONDS = 0.05
-_OPENING = re.compile(r"[{\[]")
+_OPENING = re.compile(r"\{|^[ \t]*\[", re.M)  # "[1]" in a sentence is a citation
 
 
 class PartialOutput:

@@ -89,6 +89,8 @@ class Tool(Generic[P, R]):
         self.ends_loop = options.get("ends_loop", False)
         self.approver = options.get("approver")
         self.hands_over_to: str | None = None
+        self.result_type: object = inner.result_type if inner else None
+        """A sub-agent's output, which its function's hints cannot name."""
         self.is_client: bool = inner is not None and inner.is_client
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._description = options.get("description")
