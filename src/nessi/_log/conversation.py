@@ -17,7 +17,7 @@ from .._base.json import Data, copy_json
 from .._errors import StoreError
 from .._events import Answer, ApprovalResponse, EndReason, LoopEnd, ToolActionRequest
 from ..ai import AssistantMessage, Issue, Message, ToolCall, ToolResultMessage, Usage, UserMessage
-from ..ai._for_loops import REJECTED_CALL, UNFINISHED, Scope
+from ..ai._for_loops import REJECTED_CALL, UNFINISHED, Memo, Scope
 from ..records import (
     FORMAT_VERSION,
     Answered,
@@ -79,6 +79,8 @@ class LoopState:
     left_out_before: int = 0
     agent_before: str | None = None
     middleware: int = 0
+    position: int | None = None
+    """Of its first record, unless it began with calls open."""
     turns: list[Turn] = field(default_factory=list)
     turn_count: int = 0
     """What `max_turns` limits: the turns that did not fail, since the input or the last steering."""
@@ -146,6 +148,12 @@ class Conversation:
         self.lineage: list[LoopState] = []
         """The loops that make up `messages`."""
         self._running: set[str] = set()
+        self.first_position = self.forgotten = 0
+        self.forgotten_loops: set[str] = set()
+        """After a checkpoint: the records and messages that were not read, and the ids of their loops."""
+        self.size = 0
+        """Of the records' JSON, where the store tells it."""
+        self.memo: Memo = {}
         for record in records:
             self.apply(record)
 
@@ -156,6 +164,18 @@ class Conversation:
     @property
     def pending(self) -> list[ToolActionRequest]:
         return [detached(request) for _, call in self.all_open_calls() for request in call.pending]
+
+    def suffices(self, loop_id: str | None = None, *, resumes: bool = False) -> bool:
+        """Whether it has all that a loop needs: a new one, the loop `loop_id`, or with `resumes` the latest."""
+        if not self.forgotten:
+            return True
+        if resumes and not loop_id and self.lineage:
+            loop_id = self.lineage[-1].id
+        return (
+            bool(self.summaries and self.summaries[-1].end >= self.forgotten)
+            and bool(self.lineage or not self.forgotten_loops)
+            and (loop_id in self.loops or loop_id not in self.forgotten_loops)
+        )
 
     def all_open_calls(self, path: Path = ()) -> Iterator[tuple[Path, OpenCall]]:
         """Those of sub-agents too."""
@@ -352,16 +372,21 @@ class Conversation:
             if record.text in loop.undelivered:
                 loop.undelivered.remove(record.text)
 
-    def _start_loop(self, record: LoopStarted) -> LoopState:
-        loop = LoopState(
-            record.loop_id,
-            record.input,
+    def next_loop(self, id: str, input: UserMessage | None = None, middleware: int = 0) -> LoopState:
+        """As it would be if it started now."""
+        return LoopState(
+            id,
+            input,
             len(self.messages),
             len(self.summaries),
             len(self.left_out),
             self.agent_id,
-            record.middleware,
+            middleware,
+            None if self.open_calls else self.length,
         )
+
+    def _start_loop(self, record: LoopStarted) -> LoopState:
+        loop = self.next_loop(record.loop_id, record.input, record.middleware)
         self.loops[loop.id] = loop
         self.lineage.append(loop)
         if record.input:

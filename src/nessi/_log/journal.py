@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from .._base.ids import new_id
-from .._errors import StoreConflict, StoreError, StoreTimeout, safe_text
+from .._errors import StoreConflict, StoreError, StoreTimeout, logger, safe_text
 from ..ai import Issue
 from ..records import Nested, Record, lowest_format
+from .checkpoints import due_checkpoint
 from .conversation import Conversation, Path, nested
+from .reading import fold, is_same, read_on
 from .store import Store
 
 
@@ -46,23 +48,32 @@ class Journal:
         """The call ids in the log, and those of replies that are still streaming."""
         return self._log.taken_ids
 
-    async def read(self) -> None:
-        self.conversation = await self._log.read()
+    async def read(self, loop_id: str | None = None, *, resumes: bool = False) -> None:
+        """Of the loops that were summarised, it knows only the ids, but for the one that is asked for."""
+        self.conversation = await self._log.read(loop_id, resumes)
 
     async def read_on(self) -> Sequence[Record]:
         """Read again. Gives the records that have come since the last time."""
-        known = self.conversation
-        records = await self._log.store.load(known.length - 1) if self.usable and known.length else ()
-        if not (records and _is_same(records[0], known.last_record)):
+        was_usable, self._log.usable = self.usable, False
+        records = await read_on(self._log.store, self.conversation) if was_usable else None
+        if records is None:
             await self.read()
-            return ()
-        for record in records[1:]:
-            known.apply(record)
-        return records[1:]
+        self._log.usable = True
+        return records or ()
 
     def leave_for_next_loop(self) -> None:
         if self.usable:
-            self._log.store._folded = self.conversation
+            self._log.store._leave_fold(self.conversation)
+
+    async def close(self) -> None:
+        """Under the claim. After a new checkpoint the next loop starts from that, and so holds less."""
+        store = self._log.store
+        if self.usable and store._keeps_checkpoints and (due := due_checkpoint(self.conversation)):
+            try:
+                return await store._save_checkpoint(*due)
+            except StoreError as error:
+                logger.warning("Could not save a checkpoint; the next loop will try again. %s", error)
+        return self.leave_for_next_loop()
 
     def inside(self, call_id: str, position: int) -> "Journal":
         return Journal(
@@ -88,15 +99,8 @@ class _Log:
         self.taken_ids: set[str] = set()
         self._turn = asyncio.Lock()
 
-    async def read(self) -> Conversation:
-        known, self.store._folded = self.store._folded, None
-        # One record of overlap shows whether the conversation was deleted and begun again.
-        records = await self.store.load(known.length - 1) if known and known.length else ()
-        if known and records and _is_same(records[0], known.last_record):
-            for record in records[1:]:
-                known.apply(record)
-        else:
-            known = Conversation(await self.store.load(0))
+    async def read(self, loop_id: str | None, resumes: bool) -> Conversation:
+        known = await fold(self.store, loop_id, resumes=resumes)
         self.conversation, self.usable, self.taken_ids = known, True, known.call_ids.copy()
         return known
 
@@ -111,6 +115,7 @@ class _Log:
                 self._stamp(record, now)
             try:
                 await self._commit(records, on_cancel)
+                self.conversation.size += self.store._last_size
                 for record in records:
                     self.conversation.apply(record)
             except BaseException:
@@ -144,10 +149,6 @@ class _Log:
             found = await self.store.load(self.conversation.length)
         except Exception:
             return False
-        if found and not _is_same(found[0], first):
+        if found and not is_same(found[0], first):
             raise StoreConflict("Another loop has written to this conversation, so this one stops.")
         return bool(found)
-
-
-def _is_same(record: Record, other: Record | None) -> bool:
-    return other is not None and record.writer == other.writer and type(record) is type(other)

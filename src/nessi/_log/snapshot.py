@@ -57,7 +57,16 @@ class StoredCall(Data, frozen=True):
 class Snapshot:
     """Each part is worked out when it is first read."""
 
-    def __init__(self, conversation: Conversation, orders: Collection[Order] = ()) -> None:
+    def __init__(
+        self,
+        conversation: Conversation,
+        orders: Collection[Order] = (),
+        earlier: int | None = None,
+        is_past: bool = False,
+    ) -> None:
+        self.earlier = earlier
+        """For a page with more history in front of it: what to pass as `before`."""
+        self._is_past = is_past
         self._conversation = conversation
         self._orders = orders
         self._answers = {each.answer.call_id: each.answer for each in orders if each.answer}
@@ -65,7 +74,7 @@ class Snapshot:
         self.agent_id = conversation.agent_id
         """Who has the conversation, in a team or a sub-agent."""
         self.length = self._conversation.length
-        """How many records it was made from."""
+        """How many records the log had, up to its end."""
 
     @cached_property
     def messages(self) -> list[Message]:
@@ -152,7 +161,11 @@ class Snapshot:
         reason = loop.reason
         if not loop.final:
             reason = (
-                "aborted" if loop is not conversation.latest else "paused" if reason == "aborted" else reason
+                "aborted"
+                if self._is_past or loop is not conversation.latest
+                else "paused"
+                if reason == "aborted"
+                else reason
             )
         output = copy_json(loop.final.output) if loop.final else None
         if not reason:

@@ -16,6 +16,7 @@ from ..records import Imported, Record, Rewound, lowest_format
 from .claims import Holder, holder_of
 from .conversation import Approval, Conversation
 from .mailbox import INBOX, Letter, LocalMailbox, Mailbox, orders_in
+from .reading import fold, page
 from .snapshot import Snapshot, State, StoredLoop
 
 
@@ -26,7 +27,8 @@ class Store(ABC):
     """The conversation's name, where it has one."""
     keeps_events = False
     """Set it where a loop runs, and a late follower catches up on the whole run and not only on the turn."""
-    _folded: Conversation | None = None  # left here by one loop for the next
+    _keeps_checkpoints = False
+    _last_size = 0  # in bytes, of the records that were loaded or appended last
 
     @abstractmethod
     async def load(self, after: int) -> Sequence[Record]:
@@ -80,10 +82,23 @@ class Store(ABC):
         events: AsyncGenerator[Event, None] = _above("follow").follow(self)
         return events
 
-    async def snapshot(self) -> Snapshot:
-        """The messages, loops, pending requests and open calls, from one read."""
+    async def snapshot(self, last: int | None = None, before: int | None = None) -> Snapshot:
+        """The messages, loops, pending requests and open calls, from one read.
+
+        With `last`, it is a page of so many loops. Pass a page's `earlier` as `before` for the one in front of it.
+        """
+        if not (last is None or (isinstance(last, int) and 0 < last < 2**31)):
+            raise ValueError(f"last must be None or a whole number from 1 up, not {last!r}.")
+        if not (before is None or (last and isinstance(before, int) and 0 <= before < 2**63)):
+            raise ValueError(f"before must be the `earlier` of a page, and needs `last`. It is {before!r}.")
+        if last and before is not None:
+            conversation, earlier = await page(self, last, before)
+            return Snapshot(conversation, earlier=earlier, is_past=True)
         orders = await orders_in(self.mailbox(INBOX))  # first, since a letter goes once the log has it
-        return Snapshot(Conversation(await self.load(0)), orders.values())
+        conversation, earlier = (
+            await page(self, last, None) if last else (Conversation(await self.load(0)), None)
+        )
+        return Snapshot(conversation, orders.values(), earlier)
 
     async def messages(self) -> list[Message]:
         """The whole history, compacted parts included."""
@@ -92,8 +107,11 @@ class Store(ABC):
     async def state(self) -> State:
         # Asked first: a loop that ended during the load would leave stale requests looking answerable.
         running = holder_of(self.key) is not None or await self.is_claimed()
-        snapshot = await self.snapshot()
-        return State(running, snapshot.pending, snapshot.loop_id, snapshot.agent_id)
+        orders, conversation = await orders_in(self.mailbox(INBOX)), await fold(self)
+        snapshot = Snapshot(conversation, orders.values())
+        state = State(running, snapshot.pending, snapshot.loop_id, snapshot.agent_id)
+        self._leave_fold(conversation)
+        return state
 
     async def loops(self) -> list[StoredLoop]:
         """The history by loop, without imported messages."""
@@ -106,10 +124,11 @@ class Store(ABC):
     async def rewind(self, loop_id: str) -> None:
         """Take the conversation back to before that loop. What its tools did is not undone."""
         async with self._alone():
-            conversation = Conversation(await self.load(0))
-            if not any(loop.id == loop_id for loop in conversation.lineage):
+            conversation = await fold(self, loop_id)
+            if conversation.loops.get(loop_id) not in conversation.lineage:
                 raise ValueError(f"This conversation's history has no loop {loop_id!r}.")
             await self.append([Rewound(loop_id, at=time.time(), writer=new_id())], conversation.length)
+            self._leave_fold(conversation)
             if letters := await (inbox := self.mailbox(INBOX)).read():
                 await inbox.remove([each.number for each in letters])
 
@@ -119,6 +138,26 @@ class Store(ABC):
             if await self.load(0):
                 raise ValueError("Messages can be imported only into an empty conversation.")
             await self.append(_imported(messages), 0)
+
+    # The databases override these, to read less.
+
+    def _take_fold(self) -> Conversation | None:
+        known: Conversation | None = vars(self).pop("_folded", None)
+        return known
+
+    def _leave_fold(self, conversation: Conversation) -> None:
+        vars(self)["_folded"] = conversation
+
+    async def _load_from_checkpoint(self) -> tuple[bytes | None, Sequence[Record]]:
+        """A checkpoint and the records from the last one that it stands for, or else all records."""
+        return None, await self.load(0)
+
+    async def _save_checkpoint(self, length: int, body: bytes) -> None:
+        raise NotImplementedError
+
+    async def _load_last(self, count: int, before: int | None) -> tuple[int, Sequence[Record]]:
+        """At least `count` records in front of `before`, if there are so many, after the position of the first."""
+        return 0, (await self.load(0))[:before]
 
     @asynccontextmanager
     async def _alone(self, *, briefly: bool = False) -> AsyncIterator[None]:
@@ -134,7 +173,7 @@ class Store(ABC):
 class MemoryStore(Store):
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self._records = _imported(messages)
-        self._folded = Conversation(self._records)
+        self._leave_fold(Conversation(self._records))
         self._appending = threading.Lock()
 
     async def load(self, after: int) -> Sequence[Record]:

@@ -100,7 +100,7 @@ class Lifecycle(ABC):
                 async with claim:
                     if desk:
                         await desk.close(self.end)
-                    self.journal.leave_for_next_loop()
+                    await self.journal.close()
             except Exception:
                 logger.warning("Could not give up the claim; it will lapse.", exc_info=True)
             finally:
@@ -133,7 +133,7 @@ class Lifecycle(ABC):
     async def _open(self, claim: AsyncExitStack) -> Exception | None:
         try:
             await claim.enter_async_context(self._store.claim())
-            await self.journal.read()
+            await self.journal.read(self.options.get("loop_id"), resumes=self.takes_input and not self.input)
         except SessionBusy:
             raise
         except Exception as error:
@@ -179,7 +179,9 @@ class Lifecycle(ABC):
         return texts
 
     def _requests(self, reporter: Reporter) -> Requests:
-        requests = Requests(reporter, self.control, self.journal.taken_ids, self.options.get("credits"))
+        journal, credits = self.journal, self.options.get("credits")
+        memo = {} if self._outer else journal.conversation.memo
+        requests = Requests(reporter, self.control, journal.taken_ids, credits, memo)
         requests.note_rates(self.agent.provider)
         return requests
 

@@ -55,14 +55,14 @@ class Exchange(Struct):
 
 class Requests:
     def __init__(
-        self, reporter: Reporter, control: Control, call_ids: set[str], credits: Credits | None
+        self, reporter: Reporter, control: Control, call_ids: set[str], credits: Credits | None, memo: Memo
     ) -> None:
         self._reporter = reporter
         self._control = control
         self._call_ids = call_ids
         self._credits = credits
         self._purse = None if credits is None else _purse_of(credits)
-        self._memo: Memo = {}
+        self._memo = memo
         self._unpaid: list[float] = []
         self._seconds_waited = 0.0
         self._vetted_already: tuple[Request, Request]
@@ -171,6 +171,8 @@ class Requests:
             text = f"The provider failed: {type(error).__name__}"
             exchange.failure = Issue("provider_error", text, reason="exception")
         finally:
+            if exchange.failure:  # which may have stopped an encoder halfway
+                self._memo.clear()
             exchange.seconds = time.perf_counter() - started - self._seconds_waited
             exchange.message = outlet.close(exchange.completion, exchange.failure)
             step.usage = exchange.usage = outlet.usage
