@@ -49,7 +49,7 @@ async def test_a_result_that_its_middleware_never_saw_is_not_stored():
     assert "Push it again" in end.aggregate.issues[-1].message
 
 
-@pytest.mark.parametrize("pushed", ["on the loop"])
+@pytest.mark.parametrize("pushed", ["on the loop", "through the store"])
 async def test_an_invalid_edit_does_not_displace_the_valid_one_after_it(pushed):
     (refund, paid), store = refunding(), ListStore()
     agent = two_levels(refund)[0]

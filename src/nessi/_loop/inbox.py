@@ -79,6 +79,10 @@ class Inbox:
         for path, open_call in self._journal.conversation.all_open_calls():
             tool = None if path else speaker.tools.by_name.get(open_call.call.name)
             if not open_call.takes(answer, tool.is_client if tool else None):
+                is_edited = open_call.call.id == answer.call_id and open_call.edited_args is not None
+                if is_edited and path and not (is_last or answer.call_id in self._control.askers):
+                    held.append(answer)  # the stored edit may prove invalid
+                    return None
                 continue
             if path and (asker := self._control.askers.get(open_call.call.id)):
                 speaker, tool = asker, asker.tools.by_name.get(open_call.call.name)
