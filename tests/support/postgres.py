@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -96,6 +97,37 @@ class Server:
         with open(self.folder / "log", "a") as log:
             command = [self.programs / program, *arguments]
             return subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log, **self._account)
+
+
+@contextmanager
+def pooled(server, url):
+    """The URL of that database behind a PgBouncer in transaction mode, which has few connections to share."""
+    program = shutil.which("pgbouncer", path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
+    if not program:
+        pytest.skip("needs PgBouncer: install it, or put `pgbouncer` on PATH")
+    with socket.create_server((server.host, 0)) as free:
+        port = free.getsockname()[1]
+    users, settings = server.folder / f"users-{port}", server.folder / f"pgbouncer-{port}.ini"
+    users.write_text(f'"{server.user}" "{server.password}"\n')
+    settings.write_text(
+        f"[databases]\n* = host={server.host} port={server.port}\n[pgbouncer]\n"
+        f"listen_addr = {server.host}\nlisten_port = {port}\nunix_socket_dir =\n"
+        f"auth_type = scram-sha-256\nauth_file = {users}\n"
+        "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+    )
+    process, url = server._launch(program, settings), url.replace(f":{server.port}/", f":{port}/")
+    try:
+        while True:
+            with suppress(psycopg.OperationalError):
+                sql(url, "SELECT 1")
+                break
+            if process.poll() is not None:
+                raise RuntimeError(f"PgBouncer did not start:\n{server.log}")
+            time.sleep(0.02)
+        yield url
+    finally:
+        process.kill()
+        process.wait()
 
 
 def sql(url, statement, *values):

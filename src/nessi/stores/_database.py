@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import UTC, datetime
@@ -14,6 +14,7 @@ import msgspec
 from .. import FORMAT_VERSION, Record, Store, StoreConflict, StoreError, ToolActionRequest
 from .._base.json import Data, encode, scrub
 from .._log.conversation import Conversation
+from .._log.mailbox import INBOX, Mailbox, answer_id
 from ._index import (
     Change,
     LastTurn,
@@ -25,6 +26,7 @@ from ._index import (
     escaped,
     title_of,
 )
+from ._mail import Mail
 
 _MAX_NAME = 2000  # an entry of a Postgres index holds about 2,700 bytes
 _NO_LIMIT = 2**63 - 1
@@ -46,7 +48,7 @@ class PendingRequest(Data, frozen=True):
     """When it was made, in seconds since 1970."""
 
 
-class Database(ABC):
+class Database(Mail):
     """Many conversations. It connects on first use, from any thread or event loop, and need not be closed.
 
     The private methods take a `name`, which is an id as the tables hold it.
@@ -85,14 +87,17 @@ class Database(ABC):
                 some = behind[start : start + _AT_ONCE]
                 made = await asyncio.gather(*(self._caught_up(*each, can_index) for each in some))
                 unsaved.update(zip((name for name, _ in some), made, strict=True))
-        rows = list(await self._pending(first, beyond, key, _NO_LIMIT if unsaved else most))
+        answered = {(name, id.decode()) for name, id in await self._answers(first, beyond)}
+        room = _NO_LIMIT if unsaved else min(most + len(answered), _NO_LIMIT)
+        rows = list(await self._pending(first, beyond, key, room))
         if unsaved:
             rows = [row for row in rows if row[0] not in unsaved]
             rows += [(name, each.since, each.at, each.request) for name in unsaved for each in unsaved[name]]
             rows.sort(key=lambda row: (row[1], row[0]))
         found = (
-            PendingRequest(name.decode("unicode_escape"), _requests.decode(body), at)
-            for name, _, at, body in rows
+            PendingRequest(name.decode("unicode_escape"), request, at)
+            for name, at, request in ((name, at, _requests.decode(body)) for name, _, at, body in rows)
+            if not answered or (name, answer_id(request.call_id)) not in answered
         )
         return [each for each in found if approver in (None, each.request.approver)][:most]
 
@@ -149,8 +154,11 @@ class Database(ABC):
     @abstractmethod
     async def _append(
         self, name: str, bodies: list[bytes], length: int, holder: str | None, change: Change
-    ) -> bool:
-        """False if the log is not `length` long, `holder` has lost the claim, or `change` does not apply."""
+    ) -> int | None:
+        """Gives how many letters the inbox has ever had, or -1 if that is not known.
+
+        None if the log is not `length` long, `holder` has lost the claim, or `change` does not apply.
+        """
 
     @abstractmethod
     async def _list(self, first: str, beyond: str, limit: int) -> Sequence[tuple[bytes, float, bytes | None]]:
@@ -195,6 +203,7 @@ class _Session(Store):
         self.holder: str | None = None
         self._database, self._max_stall = database, max_stall
         self._is_held = False
+        self._posted = 0
         self._last: LastTurn | None = None  # kept under a claim, while requests are open
 
     def __repr__(self) -> str:
@@ -220,7 +229,7 @@ class _Session(Store):
 
     async def append(self, records: Sequence[Record], expected_length: int) -> None:
         bodies, change = [_encode(record) for record in records], change_of(records, expected_length)
-        append = partial(self._database._append, self.name, bodies, expected_length, self.holder)
+        append = partial(self._append, bodies, expected_length)
         turn, self._last = self._last, None
         if turn is None or turn.length != expected_length:
             if not any(map(asks, records)) and await append(change):
@@ -239,6 +248,16 @@ class _Session(Store):
             f"Another writer has changed or taken over the conversation {self.id!r}, "
             f"which was expected to hold {expected_length} records."
         )
+
+    async def _append(self, bodies: list[bytes], length: int, change: Change) -> bool:
+        posted = await self._database._append(self.name, bodies, length, self.holder, change)
+        if posted is not None and (posted != self._posted or posted < 0):
+            self._posted = posted
+            self._database._ring((self.name, INBOX))
+        return posted is not None
+
+    def mailbox(self, name: str) -> Mailbox:
+        return self._database._mailbox(self.name, escaped(name))
 
     async def _last_turn(self, length: int) -> LastTurn:
         """Of the log up to `length`. Its own length is another if the log is shorter."""

@@ -7,16 +7,18 @@ nessi's own is also safe to send twice, so it can wait out a restart or a failov
 import asyncio
 import time
 import weakref
-from collections.abc import AsyncIterator, Hashable, Sequence
+from collections.abc import AsyncIterator, Collection, Hashable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from .. import FORMAT_VERSION, SessionBusy, Store, StoreConflict, StoreError
 from .._base.checks import needs_extra
+from .._log.mailbox import INBOX
 from ..records import Imported
 from ._database import _NO_LIMIT, Database, _encode, _Session, check_format
 from ._index import Change, Waiting
 from ._leases import Leases
+from ._mail import UNREAD_SECONDS
 from ._outages import TIMEOUT, Statement, checked_seconds
 
 if TYPE_CHECKING:
@@ -68,6 +70,20 @@ _SCHEMA = {
             session text COLLATE "C" PRIMARY KEY REFERENCES nessi_sessions ON DELETE CASCADE,
             body text NOT NULL
         )""",
+    # No foreign key, since a letter may come before the conversation's first record.
+    "nessi_letters": """
+        ALTER TABLE nessi_sessions ADD posted bigint NOT NULL DEFAULT 0;
+        CREATE TABLE nessi_letters (
+            session text COLLATE "C",
+            box text COLLATE "C",
+            id text COLLATE "C",
+            number bigint GENERATED ALWAYS AS IDENTITY,
+            posted_by bigint NOT NULL DEFAULT txid_current(),
+            at timestamptz NOT NULL DEFAULT now(),
+            body bytea NOT NULL,
+            PRIMARY KEY (session, box, id)
+        );
+        CREATE INDEX nessi_letters_posted ON nessi_letters (posted_by)""",
 }
 _IS_WRITABLE = "current_setting('transaction_read_only') = 'off'"
 _PROBE = f"""
@@ -126,8 +142,8 @@ _IS_AS_EXPECTED = "id = $1 AND length = $2 AND ($4::text IS NULL OR holder = $4)
 _APPEND = f"""
 WITH changed AS (
     UPDATE nessi_sessions SET {_LENGTHEN}, indexed_length = indexed_length + $3
-    WHERE {_IS_AS_EXPECTED} AND waiting = $8 RETURNING id
-), {_ADD} SELECT true FROM changed
+    WHERE {_IS_AS_EXPECTED} AND waiting = $8 RETURNING id, posted
+), {_ADD} SELECT posted FROM changed
 """
 # This statement would not see the rows of a rival that catches the index up meanwhile, so it then leaves it behind.
 _APPEND_AND_INDEX = f"""
@@ -135,8 +151,8 @@ WITH changed AS (
     UPDATE nessi_sessions SET {_LENGTHEN},
         waiting = $8::bytea <> '' OR (SELECT is_behind FROM nessi_sessions WHERE id = $1),
         indexed_length = (SELECT indexed_length FROM nessi_sessions WHERE id = $1) + $3
-    WHERE {_IS_AS_EXPECTED} RETURNING id
-), {_ADD}, {_REPLACE_PENDING.format(rows="$8")} SELECT true FROM changed
+    WHERE {_IS_AS_EXPECTED} RETURNING id, posted
+), {_ADD}, {_REPLACE_PENDING.format(rows="$8")} SELECT posted FROM changed
 """
 _CATCH_UP = f"""
 WITH changed AS (
@@ -174,7 +190,8 @@ SELECT {_IS_WRITABLE} AND has_table_privilege('nessi_sessions', 'UPDATE')
 """
 _BATCH = 2000  # conversations that one statement settles
 _DELETE = """
-WITH deleted AS (DELETE FROM nessi_sessions WHERE id = $1 AND holder = $2)
+WITH deleted AS (DELETE FROM nessi_sessions WHERE id = $1 AND holder = $2 RETURNING id),
+unsent AS (DELETE FROM nessi_letters WHERE session = $1 AND EXISTS (SELECT FROM deleted))
 SELECT true FROM nessi_sessions WHERE id = $1 AND holder IS DISTINCT FROM $2
 """
 # An earlier token of the same owner is a claim that an outage kept it from giving up.
@@ -192,6 +209,31 @@ WITH unused AS (DELETE FROM nessi_sessions WHERE id = $1 AND holder = $2 AND len
 UPDATE nessi_sessions SET holder = NULL, held_until = NULL WHERE id = $1 AND holder = $2 AND length > 0
 """
 _IS_CLAIMED = "SELECT true FROM nessi_sessions WHERE id = $1 AND held_until >= now()"
+_CLAIMED = (
+    "SELECT convert_to(id, 'UTF8') FROM nessi_sessions WHERE id = ANY($1::text[]) AND held_until >= now()"
+)
+# Counting locks the conversation's row, which puts the post before or after each append. Events need no flush.
+# A letter that meets its own body was sent twice.
+_POST = f"""
+WITH counted AS (UPDATE nessi_sessions SET posted = posted + 1 WHERE id = $1 AND $2 = '{INBOX}' RETURNING id)
+INSERT INTO nessi_letters AS l (session, box, id, body) SELECT $1, $2, $3, $4 FROM (SELECT count(*) FROM counted) c
+WHERE CASE WHEN starts_with($2, 'follower-') THEN set_config('synchronous_commit', 'off', true) = 'off' ELSE true END
+ON CONFLICT (session, box, id) DO UPDATE SET at = l.at WHERE l.body = excluded.body RETURNING number
+"""
+_LETTERS = (
+    "SELECT number, body FROM nessi_letters WHERE session = $1 AND box = $2 AND number > $3 ORDER BY number"
+)
+_REMOVE = "DELETE FROM nessi_letters WHERE session = $1 AND box = $2 AND number = ANY($3::bigint[])"
+# Numbers can commit out of order, so the cursor is the oldest transaction that was still open.
+_POSTED = """
+SELECT txid_snapshot_xmin(txid_current_snapshot()), convert_to(session, 'UTF8'), convert_to(box, 'UTF8'), number
+FROM (SELECT) once LEFT JOIN nessi_letters ON posted_by >= $1::bigint
+"""
+_ANSWERS = f"""
+SELECT convert_to(session, 'UTF8'), convert_to(id, 'UTF8') FROM nessi_letters
+WHERE session >= $1 AND session < $2 AND box = '{INBOX}' AND starts_with(id, 'answer-')
+"""
+_SWEEP = f"DELETE FROM nessi_letters WHERE starts_with(box, 'follower-') AND at < now() - interval '{UNREAD_SECONDS} s'"
 
 
 class Postgres(Database):
@@ -211,6 +253,7 @@ class Postgres(Database):
     ) -> None:
         with needs_extra("postgres"):
             from ._psycopg import link_to
+        super().__init__()
         self._lease = lease = checked_seconds("lease", lease)
         self._timeout = checked_seconds("timeout", timeout)
         if not (isinstance(connections, int) and connections > 0):
@@ -250,7 +293,7 @@ class Postgres(Database):
 
     async def _append(
         self, name: str, bodies: list[bytes], length: int, holder: str | None, change: Change
-    ) -> bool:
+    ) -> int | None:
         await self._need_all_tables()
         if not (length or holder):  # a claim makes the row too
             await self._query(_BEGIN_SESSION, name)
@@ -259,12 +302,37 @@ class Postgres(Database):
             append = Statement(_APPEND, (*values, change.was_waiting))
         else:
             append = Statement(_APPEND_AND_INDEX, (*values, _joined(change.pending)))
-        if await self._send(append):
-            return True
+        if rows := await self._send(append):
+            return int(rows[0][0])
         if append.times_sent == 1:
-            return False
+            return None
         # The first may have committed and its reply been lost. A record names its writer, so no rival's is equal.
-        return [body for (body,) in await self._load(name, length, length + len(bodies))] == bodies
+        stored = [body for (body,) in await self._load(name, length, length + len(bodies))]
+        return -1 if stored == bodies else None
+
+    async def _post(self, name: str, box: str, id: str, body: bytes) -> int | None:
+        await self._need_all_tables()
+        rows = await self._query(_POST, name, box, id, body)
+        return rows[0][0] if rows else None
+
+    async def _letters(self, name: str, box: str, after: int) -> Sequence[tuple[int, bytes]]:
+        return await self._query(_LETTERS, name, box, after) if await self._has("nessi_letters") else ()
+
+    async def _remove(self, name: str, box: str, numbers: list[int]) -> None:
+        await self._query(_REMOVE, name, box, numbers)
+
+    async def _posted(self, cursor: int) -> tuple[int, Sequence[tuple[bytes, bytes, int]]]:
+        rows = await self._query(_POSTED, cursor)
+        return rows[0][0], [row[1:] for row in rows if row[1] is not None]
+
+    async def _answers(self, first: str, beyond: str) -> Sequence[tuple[bytes, bytes]]:
+        return await self._query(_ANSWERS, first, beyond) if await self._has("nessi_letters") else ()
+
+    async def _sweep(self) -> None:
+        await self._query(_SWEEP)
+
+    async def _claimed(self, names: list[str]) -> Collection[str]:
+        return {name.decode() for (name,) in await self._query(_CLAIMED, names)}
 
     async def _list(self, first: str, beyond: str, limit: int) -> Sequence[tuple[bytes, float, bytes | None]]:
         title = "CASE WHEN NOT is_behind THEN title END" if await self._has("nessi_pending") else "NULL"

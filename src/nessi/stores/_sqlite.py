@@ -4,16 +4,18 @@ import os
 import sqlite3
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import FORMAT_VERSION, SessionBusy, StoreError
+from .._log.mailbox import INBOX
 from . import _locks
 from ._database import _NO_LIMIT, Database, check_format
 from ._index import Change, Waiting
+from ._mail import UNREAD_SECONDS
 from ._outages import TIMEOUT, TryAgain, checked_seconds, outlast
 from ._workers import Workers
 
@@ -55,6 +57,12 @@ _SCHEMA = {
         CREATE TABLE nessi_checkpoints (session TEXT PRIMARY KEY, body TEXT NOT NULL);;
         CREATE TRIGGER nessi_forget_checkpoint AFTER DELETE ON nessi_sessions
         BEGIN DELETE FROM nessi_checkpoints WHERE session = old.id; END""",
+    "nessi_letters": """
+        ALTER TABLE nessi_sessions ADD posted INTEGER NOT NULL DEFAULT 0;;
+        CREATE TABLE nessi_letters (
+            number INTEGER PRIMARY KEY AUTOINCREMENT, session TEXT NOT NULL, box TEXT NOT NULL, id TEXT NOT NULL,
+            at REAL NOT NULL, body BLOB NOT NULL, UNIQUE (session, box, id)
+        )""",
 }
 _LOAD = (
     "SELECT body FROM nessi_records WHERE session = ? AND position >= ? AND position < ? ORDER BY position"
@@ -85,6 +93,15 @@ WHERE {_BEHIND} AND NOT waiting AND NOT {_HAS_ASKED}
 _CATCH_UP = """
 UPDATE nessi_sessions SET indexed_length = length, title = NULL WHERE id = ? AND length = ? AND indexed_length <> length
 """
+_POST = "INSERT OR IGNORE INTO nessi_letters (session, box, id, at, body) VALUES (?, ?, ?, ?, ?)"
+_LETTERS = (
+    "SELECT number, body FROM nessi_letters WHERE session = ? AND box = ? AND number > ? ORDER BY number"
+)
+_REMOVE = "DELETE FROM nessi_letters WHERE session = ? AND box = ? AND number = ?"
+_POSTED = "SELECT session, box, number FROM nessi_letters WHERE number > ? ORDER BY number"
+_ANSWERS = f"""
+SELECT session, id FROM nessi_letters WHERE session >= ? AND session < ? AND box = '{INBOX}' AND id GLOB 'answer-*'
+"""
 _BATCH = 2000  # conversations that are settled while other writers wait
 
 
@@ -99,6 +116,7 @@ class SQLite(Database):
     ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("SQLite needs the path of a file. Without one, use nessi.MemoryStore().")
+        super().__init__()
         self._path = os.path.join(os.getcwd(), os.path.expanduser(path))
         self._read_only = read_only
         self._timeout = checked_seconds("timeout", timeout)
@@ -125,20 +143,21 @@ class SQLite(Database):
 
     async def _append(
         self, name: str, bodies: list[bytes], length: int, holder: str | None, change: Change
-    ) -> bool:
-        def append(connection: sqlite3.Connection) -> bool:
+    ) -> int | None:
+        def append(connection: sqlite3.Connection) -> int | None:
             if not length:
                 connection.execute(_BEGIN_SESSION, (name,))
             waiting = change.was_waiting if change.pending is None else None
             if not connection.execute(_LENGTHEN, (len(bodies), time.time(), name, length, waiting)).rowcount:
-                return False
+                return None
             for position, body in enumerate(bodies, length):
                 connection.execute(_INSERT, (name, position, body))
             if change.pending is not None:
                 _replace_pending(connection, name, change.pending)
             if change.has_title:
                 connection.execute(_RETITLE, (change.title, name, length + len(bodies)))
-            return True
+            [(posted,)] = connection.execute("SELECT posted FROM nessi_sessions WHERE id = ?", (name,))
+            return int(posted)
 
         return await self._run(append, writes=True)
 
@@ -196,6 +215,41 @@ class SQLite(Database):
     async def _retitle(self, name: str, length: int, title: str) -> None:
         await self._write(_RETITLE + " AND title IS NULL", title, name, length)
 
+    async def _post(self, name: str, box: str, id: str, body: bytes) -> int | None:
+        def post(connection: sqlite3.Connection) -> int | None:
+            if box == INBOX:
+                connection.execute("UPDATE nessi_sessions SET posted = posted + 1 WHERE id = ?", (name,))
+            added = connection.execute(_POST, (name, box, id, time.time(), body))
+            return added.lastrowid if added.rowcount else None
+
+        return await self._run(post, writes=True)
+
+    async def _letters(self, name: str, box: str, after: int) -> Sequence[tuple[int, bytes]]:
+        return await self._from_letters(_LETTERS, name, box, after)
+
+    async def _remove(self, name: str, box: str, numbers: list[int]) -> None:
+        rows = [(name, box, number) for number in numbers]
+        await self._run(lambda connection: connection.executemany(_REMOVE, rows).rowcount, writes=True)
+
+    async def _posted(self, cursor: int) -> tuple[int, Sequence[tuple[bytes, bytes, int]]]:
+        rows = await self._from_letters(_POSTED, cursor)
+        return rows[-1][2] if rows else cursor, rows
+
+    async def _answers(self, first: str, beyond: str) -> Sequence[tuple[bytes, bytes]]:
+        return await self._from_letters(_ANSWERS, first, beyond)
+
+    async def _sweep(self) -> None:
+        sql = "DELETE FROM nessi_letters WHERE box GLOB 'follower-*' AND at < ?"
+        await self._write(sql, time.time() - UNREAD_SECONDS)
+
+    async def _claimed(self, names: list[str]) -> Collection[str]:
+        return {name for name in names if self._lock(_locks.is_taken, name)}
+
+    async def _from_letters(self, sql: str, *values: object) -> list[Any]:
+        return await self._run(
+            lambda connection: [] if connection.is_format_1 else connection.execute(sql, values).fetchall()
+        )
+
     async def _rows(self, sql: str, *values: object) -> list[Any]:
         return await self._run(lambda connection: connection.execute(sql, values).fetchall())
 
@@ -205,6 +259,8 @@ class SQLite(Database):
     async def _delete(self, name: str, holder: str | None) -> None:
         def delete(connection: _Connection) -> None:
             connection.execute("DELETE FROM nessi_records WHERE session = ?", (name,))
+            if connection.execute("DELETE FROM nessi_letters WHERE session = ?", (name,)).rowcount:
+                connection.has_deleted = True
             if connection.execute("DELETE FROM nessi_sessions WHERE id = ?", (name,)).rowcount:
                 connection.has_deleted = True
 

@@ -198,6 +198,40 @@ async def rewind_takes_loops_back_and_deletes_no_record(open_store: Opener) -> N
     _expect("The start of the log", list(await open_store(id).load(0))[: len(before)], before)
 
 
+@_check
+async def a_mailbox_keeps_its_letters_in_order_and_the_first_of_an_id(open_store: Opener) -> None:
+    id = _new_id()
+    store = open_store(id)
+    await store.append(_records("a"), 0)
+    box, other = store.mailbox("inbox"), (open_store(id) if _has_mailbox(store) else store).mailbox("inbox")
+    bodies = [b"\0\xff", b"", b"c" * 100_000]
+    numbers = [await box.post(str(place), body) or 0 for place, body in enumerate(bodies)]
+    _expect("A post under an id that waits", await other.post("0", b"rival"), None)
+    _expect("The letters", list(await other.read()), list(zip(numbers, bodies, strict=True)))
+    _expect("The letters after the second", list(await other.read(numbers[1])), [(numbers[2], bodies[2])])
+    _expect("The letters of another mailbox", list(await store.mailbox("other").read()), [])
+    _expect(
+        "The letters of another conversation", list(await open_store(_new_id()).mailbox("inbox").read()), []
+    )
+    await other.remove(numbers)
+    _expect("Whether numbers rise", (await box.post("0", b"again") or 0) > numbers[2], True)
+    _expect("The letters after a removal", [each.body for each in await box.read()], [b"again"])
+
+
+@_check
+async def the_inbox_rings_before_the_next_append_returns(open_store: Opener) -> None:
+    id, rings = _new_id(), list[None]()
+    store = open_store(id)
+    await store.append(_records("a"), 0)
+    unwatch = store.mailbox("inbox").watch(lambda: rings.append(None))
+    try:
+        await (open_store(id) if _has_mailbox(store) else store).mailbox("inbox").post("id", b"body")
+        await store.append(_records("b"), 1)
+        _expect("Whether the inbox has rung", bool(rings), True)
+    finally:
+        unwatch()
+
+
 async def _stored_result(open_store: Opener, result: object) -> object:
     async def fetch() -> object:
         return result
@@ -230,6 +264,10 @@ def _expect(what: str, found: object, expected: object) -> None:
 
 def _has_claim(store: Store) -> bool:
     return type(store).claim is not Store.claim
+
+
+def _has_mailbox(store: Store) -> bool:
+    return type(store).mailbox is not Store.mailbox
 
 
 def _shows_loops(open_store: Opener) -> bool:

@@ -1,0 +1,493 @@
+"""`steer`, `push`, `pause`, `abort` and `follow` on a store: within the process, and for a loop in another."""
+
+import asyncio
+import random
+import sqlite3
+import threading
+from contextlib import aclosing, asynccontextmanager, closing
+
+import pytest
+
+import nessi
+from nessi import ApprovalResponse, ToolResult
+from nessi.stores import Postgres, SQLite
+from nessi.testing import Scripted
+from tests.stores.support import python
+from tests.support import postgres
+from tests.support.loops import ListStore, agent_of, assert_balanced, call, results, story
+
+on_postgres = pytest.mark.postgres
+
+
+@pytest.fixture(
+    params=[
+        "sqlite",
+        pytest.param("postgres", marks=on_postgres),
+        pytest.param("pgbouncer", marks=on_postgres),
+    ]
+)
+def place(request, tmp_path):
+    if request.param == "sqlite":
+        yield str(tmp_path / "chats.db")
+    elif request.param == "postgres":
+        yield request.getfixturevalue("url")
+    else:
+        with postgres.pooled(request.getfixturevalue("server"), request.getfixturevalue("url")) as url:
+            yield url
+
+
+@pytest.fixture(params=["memory", "own", "sqlite", pytest.param("postgres", marks=on_postgres)])
+async def store(request, tmp_path):
+    if request.param in ("memory", "own"):
+        yield nessi.MemoryStore() if request.param == "memory" else ListStore()
+        return
+    is_file = request.param == "sqlite"
+    async with SQLite(tmp_path / "db") if is_file else Postgres(request.getfixturevalue("url")) as db:
+        yield db.session("chat")
+
+
+def rows(place, sql):
+    if "://" in place:
+        return postgres.sql(place, sql)
+    with closing(sqlite3.connect(place)) as connection:
+        return connection.execute(sql).fetchall()
+
+
+def letters(place):
+    return rows(place, "SELECT box, body FROM nessi_letters")
+
+
+async def said(store):
+    return [each.text for each in await store.messages() if isinstance(each, nessi.UserMessage)]
+
+
+async def collect(events):
+    return [event async for event in events]
+
+
+async def until(events, type):
+    seen = []
+    while not seen or seen[-1].type != type:
+        seen.append(await anext(events))
+    return seen
+
+
+class Gate:
+    def __init__(self):
+        self.reached, self.open = asyncio.Event(), asyncio.Event()
+
+    async def wait(self) -> str:
+        """Wait for the test."""
+        self.reached.set()
+        await self.open.wait()
+        return "waited"
+
+
+@nessi.tool(needs_approval=True)
+def pay(euros: int = 1) -> str:
+    """Pay."""
+    return f"paid {euros}"
+
+
+@nessi.client_tool
+def read() -> str:
+    """Read."""
+
+
+def echo(request):
+    return f"Re: {request.messages[-1].text}"
+
+
+class Redact(nessi.Middleware):
+    def input(self, ctx, message):
+        return nessi.UserMessage(message.text.replace("secret", "***"))
+
+    async def call(self, ctx, call, next):
+        return (await next()).replace("secret", "***")
+
+
+async def logged(store):
+    return nessi.to_json(list(await store.load(0)))
+
+
+async def running(agent, store, gate, **options):
+    task = asyncio.create_task(agent.run("Hi", store=store, **options).result())
+    await gate.reached.wait()
+    return task
+
+
+# Within the process
+
+
+async def test_steering_reaches_the_next_request_once_for_each_id(store):
+    gate = Gate()
+    loop = await running(agent_of(call("wait"), echo, tools=[gate.wait]), store, gate)
+    await asyncio.gather(*(store.steer("Be brief", id="s1") for _ in range(3)))
+    assert (await store.snapshot()).steering == [nessi.Steer("Be brief", "s1")]
+    gate.open.set()
+    assert (await loop).text == "Re: Be brief"
+    await store.steer("Be brief", id="s1")
+    assert (await said(store), list(await store.mailbox("inbox").read())) == (["Hi", "Be brief"], [])
+
+
+async def test_without_a_loop_there_is_nothing_to_control(store):
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="has ended"):
+            await store.steer("Hello?")
+        assert not await store.push(ApprovalResponse("c1", True))
+        before = await logged(store)
+        await store.pause()
+        await store.abort()
+        assert (await collect(store.follow()), await logged(store)) == ([], before)
+        await agent_of("Done").run("Hi", store=store)
+    with pytest.raises(ValueError, match="empty"):
+        await store.steer(" ")
+    with pytest.raises(TypeError, match="strings"):
+        await store.steer(5)
+    with pytest.raises(TypeError, match="no valid"):
+        await store.push("yes")
+
+
+async def test_steering_waits_across_a_pause(store):
+    gate = Gate()
+    agent = agent_of([call("wait"), call("pay", "c2")], echo, tools=[gate.wait, pay])
+    loop = await running(agent, store, gate)
+    await store.steer("Before")
+    gate.open.set()
+    assert list((await loop).undelivered) == []
+    await store.steer("During")
+    assert await store.push(ApprovalResponse("c2", True))
+    assert (await agent.run(store=store)).text == "Re: During"
+    assert await said(store) == ["Hi", "Before", "During"]
+
+
+@pytest.mark.parametrize("ending", ["abort", "new input"])
+@pytest.mark.parametrize("middleware", [[], [Redact()]], ids=["plain", "redacted"])
+async def test_a_paused_loop_that_ends_gives_its_steering_back(store, ending, middleware):
+    agent = agent_of(call("pay"), echo, tools=[pay], middleware=middleware)
+    await agent.run("Hi", store=store)
+    await store.steer("A secret")
+    if ending == "abort":
+        await store.abort()
+        assert (await agent.run(store=store)).reason == "aborted"
+    assert (await agent.run("Next", store=store)).text == "Re: Next"
+    expected = "A secret" if not middleware else "[withheld]" if ending == "abort" else "A ***"
+    assert [list(each.undelivered) for each in await store.loops()] == [[expected], []]
+    assert (await results(store), list(await store.mailbox("inbox").read())) == ({"c1": "not_run"}, [])
+
+
+async def test_steering_that_races_the_end_lands_once_or_is_given_back(store):
+    agent, chance, accepted, given_back = nessi.Agent(Scripted("Done", repeat=True)), random.Random(1), [], []
+    for round in range(25):
+        async with agent.run("Hi", store=store) as loop:
+            task = asyncio.create_task(loop.result())
+            with pytest.raises(RuntimeError, match="has ended"):
+                for number in range(10_000):
+                    await store.steer(text := f"note {round} {number}")
+                    accepted.append(text)
+                    await asyncio.sleep(chance.random() * 0.001 * number)
+            given_back += (await task).undelivered
+    assert sorted([*(each for each in await said(store) if each != "Hi"), *given_back]) == sorted(accepted)
+    assert [text for each in await store.loops() for text in each.undelivered] == given_back
+
+
+@pytest.mark.parametrize("on_request", ["wait", "pause"])
+async def test_of_rival_answers_one_is_taken(store, on_request):
+    agent = agent_of(call("pay"), "Done", tools=[pay])
+    events = aiter(agent.run("Hi", store=store, on_request=on_request))
+    await until(events, "tool_action_request" if on_request == "wait" else "loop_end")
+    assert not await store.push(ToolResult("c1", "the wrong kind"))
+    taken = await asyncio.gather(*(store.push(ApprovalResponse("c1", True)) for _ in range(6)))
+    assert (sum(taken), list((await store.state()).pending)) == (1, [])
+    assert (await collect(events if on_request == "wait" else agent.run(store=store)))[-1].text == "Done"
+    assert (await results(store), len(await store.approvals())) == ({"c1": "paid 1"}, 1)
+
+
+async def test_an_invalid_edit_leaves_the_request_open(store):
+    async for event in agent_of(call("pay"), "Done", tools=[pay]).run("Hi", store=store):
+        if event.type == "tool_action_request":
+            assert await store.push(ApprovalResponse("c1", True, args={"euros": "many"}))
+        elif event.type == "issue":
+            assert event.issue.reason == "invalid_edit"
+            assert await store.push(ApprovalResponse("c1", True, args={"euros": 2}))
+    assert await results(store) == {"c1": "paid 2"}
+
+
+@pytest.mark.parametrize("on_request", ["wait", "pause"])
+async def test_a_request_two_levels_down_is_answered_with_an_edit(store, on_request):
+    inner = agent_of(
+        call("pay", "c3"), lambda r: r.messages[-1].result["result"], tools=[pay], agent_id="inner"
+    )
+    relay = lambda request: request.messages[-1].result  # noqa: E731
+    middle = agent_of(call("inner", "c2", task="Pay"), relay, tools=[inner.as_tool()], agent_id="middle")
+    agent = agent_of(call("middle", task="Pay"), relay, tools=[middle.as_tool()])
+    events = aiter(agent.run("Hi", store=store, on_request=on_request))
+    await until(events, "tool_action_request" if on_request == "wait" else "loop_end")
+    [request] = (await store.state()).pending
+    assert await store.push(ApprovalResponse(request.call_id, True, args={"euros": 7}))
+    assert (await collect(events if on_request == "wait" else agent.run(store=store)))[-1].text == "paid 7"
+    assert list(await store.mailbox("inbox").read()) == []
+
+
+@pytest.mark.parametrize("input", [None, "Next"])
+async def test_a_result_and_steering_pass_the_middleware_before_the_log(store, input):
+    agent = agent_of(call("read"), "Done", tools=[read], middleware=[Redact()])
+    await agent.run("Hi", store=store)
+    assert await store.push(ToolResult("c1", "a secret"))
+    assert not await store.push(ToolResult("c1", "another"))
+    await store.steer("My secret")
+    stored = await store.snapshot()
+    assert (stored.pending, [(each.state, each.answer) for each in stored.calls]) == (
+        [],
+        [("answered", None)],
+    )
+    await agent.run(input, store=store)
+    assert (await results(store), await said(store)) == ({"c1": "a ***"}, ["Hi", input or "My ***"])
+    assert "secret" not in await logged(store)
+    assert list(await store.mailbox("inbox").read()) == []
+
+
+@pytest.mark.parametrize(("verb", "reason"), [("pause", "paused"), ("abort", "aborted")])
+async def test_the_reader_and_a_tool_can_stop_their_own_loop(store, verb, reason):
+    async def stop() -> str:
+        """Stop."""
+        await getattr(store, verb)()
+        return "asked"
+
+    assert (await agent_of(call("stop"), tools=[stop]).run("Hi", store=store)).reason == reason
+    async for event in agent_of(call("pay", "c2"), tools=[pay]).run("Again", store=store):
+        if event.type == "tool_action_request":
+            await getattr(store, verb)()
+            assert not (await store.state()).running
+    assert event.reason == reason
+
+
+async def test_a_late_follower_of_an_awaited_loop_catches_up_on_the_turn(store):
+    gate = Gate()
+    script = [call("echo", "c0"), ["Let me see", call("wait")], call("submit_result", "c2", value=5)]
+
+    def agent():
+        return agent_of(*script, tools=[gate.wait, nessi.tool(name="echo")(lambda: "echo")], output=int)
+
+    loop = await running(agent(), store, gate)
+    events = store.follow()
+    seen = await until(events, "tool_execution_start")
+    gate.open.set()
+    seen += await collect(events)
+    assert_balanced([each for each in seen if each.type != "output_delta"])
+    assert seen[-1] == await loop
+    whole = await collect(agent().run("Hi"))
+    assert story(seen) == story([each for each in whole if each.turn_index != 0])
+    assert (seen[-1].output, "output_delta" in [each.type for each in seen]) == (5, True)
+
+
+async def test_a_follower_that_does_not_read_slows_nothing_and_loses_no_text(store):
+    gate, text = Gate(), "word " * 20_000
+    loop = await running(agent_of(call("wait"), text, tools=[gate.wait]), store, gate)
+    events = store.follow()
+    await anext(events)
+    gate.open.set()
+    await loop
+    deltas = [
+        each.delta
+        for each in await collect(events)
+        if getattr(each, "kind", "") == "text" and each.type == "block_delta"
+    ]
+    assert ("".join(deltas), len(deltas) < 10_000) == (text, True)
+
+
+async def test_a_loop_of_the_sync_api_is_reached(store):
+    asked, ends = threading.Event(), []
+
+    def run():
+        for event in agent_of(call("pay"), echo, tools=[pay]).run("Hi", store=store):
+            if event.type == "tool_action_request":
+                asked.set()
+        ends.append(event)
+
+    thread = asyncio.create_task(asyncio.to_thread(run))
+    await asyncio.to_thread(asked.wait)
+    events = store.follow()
+    await anext(events)
+    await store.steer("Quickly")
+    assert await store.push(ApprovalResponse("c1", True))
+    assert (await collect(events))[-1].text == "Re: Quickly"
+    await thread
+
+
+async def test_a_rewind_takes_what_waits(store):
+    agent = agent_of(call("pay"), echo, tools=[pay])
+    end = await agent.run("Hi", store=store)
+    await store.steer("Unheard")
+    await store.rewind(end.loop_id)
+    assert list(await store.mailbox("inbox").read()) == []
+
+
+async def test_a_loop_elsewhere_on_a_store_without_a_mailbox_is_out_of_reach():
+    class Claimed(ListStore):
+        async def is_claimed(self):
+            return True
+
+    store = Claimed()
+    for attempt in (store.steer("Hi"), store.push(ToolResult("c1")), store.pause(), store.abort()):
+        with pytest.raises(nessi.SessionBusy, match="no `mailbox`"):
+            await attempt
+
+
+# In another process
+
+LOOP = """
+    async def wait() -> str:
+        "Wait for the test."
+        say("waiting")
+        reader = asyncio.StreamReader()
+        pipe = open(os.dup(0), "rb")
+        protocol = lambda: asyncio.StreamReaderProtocol(reader)
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(protocol, pipe)
+        try:
+            await reader.readline()
+        finally:
+            transport.close()
+        return "waited"
+
+    @nessi.tool(needs_approval=True)
+    def pay() -> str:
+        "Pay."
+        return "paid"
+
+    def call(name, id):
+        return nessi.ToolCall(id, name, {})
+
+    async def main():
+        script = [["Let me see", call(name, f"c{n}")] for n, name in enumerate(sys.argv[2:], 1)]
+        model = Scripted(*script, lambda request: f"Heard {getattr(request.messages[-1], 'text', 'nothing')}")
+        async with connect(lease=1) as db:
+            loop = nessi.Agent(model, tools=[wait, pay]).run("Hi", store=db.session("chat"), on_request="wait")
+            end = await loop
+            say(end.reason, end.text, *end.undelivered)
+
+    asyncio.run(main())
+"""
+
+
+@asynccontextmanager
+async def elsewhere(place, *calls):
+    async with python(LOOP, place, "wait", *calls) as child:
+        assert await child.line() == "waiting"
+        yield child
+
+
+async def test_steer_answer_and_follow_from_another_process(db, place):
+    store = db.session("chat")
+    async with elsewhere(place, "pay") as child:
+        assert letters(place) == []
+        first, second = store.follow(), store.follow()
+        seen = await until(first, "tool_execution_start")
+        assert await until(second, "tool_execution_start") == seen
+        child.tell()
+        seen += await until(first, "tool_action_request")
+        await store.steer("Quickly")
+        assert sum(await asyncio.gather(*(store.push(ApprovalResponse("c2", True)) for _ in range(4)))) == 1
+        seen += await collect(first)
+        assert not (await store.state()).running
+        assert (await collect(second))[-1] == seen[-1]
+        assert await child.rest() == ["stop Heard Quickly"]
+    assert_balanced(seen)
+    texts = [each.delta for each in seen if each.type == "block_delta" and each.kind == "text"]
+    assert texts == ["Let", " me", " see"] * 2 + ["Heard", " Quickly"]
+    assert (await results(store), letters(place)) == ({"c1": "waited", "c2": "paid"}, [])
+
+
+async def test_steering_is_before_the_next_request_as_soon_as_it_has_returned(db, place):
+    async with elsewhere(place) as child:
+        await db.session("chat").steer("Quickly")
+        child.tell()
+        assert await child.rest() == ["stop Heard Quickly"]
+    assert len(await db.session("chat").messages()) == 5
+
+
+async def test_abort_from_another_process(db, place):
+    store = db.session("chat")
+    async with elsewhere(place) as child:
+        await store.steer("Unheard")
+        await store.abort()
+        [loop] = await store.loops()
+        assert (loop.reason, loop.final, (await store.state()).running) == ("aborted", True, False)
+        assert await child.rest() == ["aborted Let me see Unheard"]
+    assert letters(place) == []
+
+
+async def test_pause_from_another_process_lets_the_call_finish(db, place):
+    store = db.session("chat")
+    async with elsewhere(place) as child:
+        pausing = asyncio.create_task(store.pause())
+        while not letters(place):
+            await asyncio.sleep(0.01)
+        assert not pausing.done()
+        child.tell()
+        await pausing
+        assert (await results(store), (await store.state()).running) == ({"c1": "waited"}, False)
+        assert (await agent_of("Resumed").run(store=store)).text == "Resumed"
+        assert await child.rest() == ["paused Let me see"]
+
+
+async def test_a_kill_loses_no_steering_and_ends_the_followers(db, place):
+    store = db.session("chat")
+    async with elsewhere(place) as child:
+        events = store.follow()
+        seen = await until(events, "tool_execution_start")
+        await store.steer("Before")
+        child.process.kill()
+        await store.steer("After")
+        seen += await collect(events)
+    assert_balanced(seen)
+    assert (seen[-1].reason, seen[-1].error.reason) == ("error", "worker_lost")
+    await agent_of("Done").run(store=store)
+    assert (await said(store), letters(place)) == (["Hi", "Before", "After"], [])
+
+
+async def test_abort_ends_a_loop_that_was_killed(db, place):
+    async with elsewhere(place) as child:
+        child.process.kill()
+        await db.session("chat").abort()
+    assert (await results(db.session("chat")), letters(place)) == ({"c1": "not_returned"}, [])
+
+
+async def test_events_stop_travelling_when_the_follower_leaves(db, place):
+    store = db.session("chat")
+    async with elsewhere(place, "wait") as child:
+        async with aclosing(store.follow()) as events:
+            await anext(events)
+        while letters(place):
+            await asyncio.sleep(0.02)
+        child.tell()
+        assert await child.line() == "waiting"
+        await asyncio.sleep(0.1)
+        assert letters(place) == []
+
+
+async def test_delete_and_the_list_of_requests_know_what_waits(db, place):
+    store = db.session("chat")
+    await agent_of([call("read"), call("read", "c2")], tools=[read], middleware=[Redact()]).run(
+        "Hi", store=store
+    )
+    await store.push(ToolResult("c1", "a secret"))
+    await store.steer("My secret")
+    assert [each.request.call_id for each in await db.pending(limit=1)] == ["c2"]
+    assert len(letters(place)) == 2
+    await db.delete("chat")
+    assert letters(place) == []
+
+
+@on_postgres
+async def test_idle_loops_share_one_query_and_a_turn_makes_no_other(tmp_path):
+    with postgres.Server(fsync="off", log_statement="all") as server:
+        async with Postgres(server.url()) as db:
+            gate, agent = Gate(), lambda: agent_of(call("wait"), "Done", tools=[gate.wait])
+            loops = [await running(agent(), db.session(str(number)), gate) for number in range(20)]
+            while server.log.count("txid_current_snapshot") < 3:
+                await asyncio.sleep(0.05)
+            gate.open.set()
+            await asyncio.gather(*loops)
+        statements = [each for each in server.log.split("LOG:") if "nessi_letters" in each]
+    assert all("txid_current" in each or "to_regclass" in each for each in statements)
