@@ -1,17 +1,20 @@
-"""A support bot in a FastAPI app. A refund waits for the customer's approval, also across a restart.
+"""Customer support for two shops: triage and specialists, refunds that a manager approves, redaction and budgets.
 
     pip install ".[web]" fastapi
-    NESSI_MODEL=ollama:llama3.1 uvicorn examples.support_bot:app --timeout-graceful-shutdown 5
+    NESSI_MODEL=ollama:llama3.1 uvicorn examples.support_bot:app --workers 2 --timeout-graceful-shutdown 5
 
 Open http://127.0.0.1:8000/, sign in as ada with the password lovelace, and ask for a refund of order 1042.
-Restart the server before you approve it. Orders and conversations are files in the current folder.
+In a private window, sign in as kim with the password manager, and lower the amount before you approve it.
+Orders, budgets and conversations are files in the current folder, so you can restart the server at any point.
 """
 
 import os
+import re
 import secrets
 import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import RedirectResponse
@@ -19,37 +22,77 @@ from fastapi.security import HTTPBasic
 
 import nessi
 from nessi.stores import SQLite
-from nessi.web import App
+from nessi.web import Action, App
 
-PASSWORDS = {"ada": "lovelace", "bob": "builder"}  # stands in for the shop's own sign-in
+MODEL = nessi.ai.provider(os.environ.get("NESSI_MODEL", "ollama:llama3.1"))
+TOKENS_PER_SHOP = 1_000_000
+# These stand in for the application's own users and data.
+PASSWORDS = {"ada": "lovelace", "bob": "builder", "kim": "manager", "lee": "foreman"}
+SHOPS = {"ada": "kitchen", "kim": "kitchen", "bob": "tools", "lee": "tools"}
+MANAGERS = {"kim", "lee"}
 ORDERS = [(1042, "ada", "Kettle", 49), (1043, "ada", "Teapot", 32), (2001, "bob", "Hammer", 18)]
 
 
-def shop(statement: str, *values: object) -> list[dict[str, object]]:
+def sql(statement: str, *values: object) -> list[dict[str, Any]]:
     with closing(sqlite3.connect("shop.db")) as connection, connection:
         connection.row_factory = sqlite3.Row
         return [dict(row) for row in connection.execute(statement, values)]
 
 
-@nessi.tool
-def orders(ctx: nessi.ToolContext[str]) -> list[dict[str, object]]:
+def orders(ctx: nessi.ToolContext[str]) -> list[dict[str, Any]]:
     """List the customer's orders."""
-    return shop("SELECT id, item, euros, refunded FROM orders WHERE customer = ?", ctx.deps)
+    return sql("SELECT id, item, euros, refunded FROM orders WHERE customer = ?", ctx.deps)
 
 
-@nessi.tool(needs_approval=True)
-def refund(order: int, ctx: nessi.ToolContext[str]) -> str:
-    """Refund one of the customer's orders in full."""
+@nessi.tool(needs_approval=True, approver="manager")
+def refund(order: int, euros: int, ctx: nessi.ToolContext[str]) -> str:
+    """Refund one of the customer's orders, in full or in part."""
     # Who the customer is comes from the sign-in, never from the model.
-    statement = (
-        "UPDATE orders SET refunded = 1 WHERE id = ? AND customer = ? AND NOT refunded RETURNING euros"
-    )
-    if not (rows := shop(statement, order, ctx.deps)):
-        raise nessi.ToolError(f"This customer has no order {order} that can be refunded.")
-    return f"Refunded {rows[0]['euros']} euros."
+    fits = "id = ? AND customer = ? AND ? BETWEEN 1 AND euros - refunded"
+    if not sql(
+        f"UPDATE orders SET refunded = refunded + ? WHERE {fits} RETURNING id", euros, order, ctx.deps, euros
+    ):
+        raise nessi.ToolError(f"This customer has no order {order} with {euros} euros left to refund.")
+    return f"Refunded {euros} euros."
 
 
-async def customer(request: Request) -> str:
+class HideCards(nessi.Middleware[str]):
+    def input(self, ctx: nessi.LoopContext[str], message: nessi.UserMessage) -> nessi.UserMessage:
+        files = [part for part in message.content if isinstance(part, nessi.File)]
+        return nessi.UserMessage([re.sub(r"\d(?:[ -]?\d){12,18}", "[card]", message.text), *files])
+
+
+class ShopBudget:
+    """It is in the database, so that all workers share it."""
+
+    def __init__(self, request: Request, user: str) -> None:
+        self.shop = SHOPS[user]
+
+    def remaining(self) -> float:
+        return TOKENS_PER_SHOP - float(
+            sql("SELECT total(amount) n FROM charges WHERE shop = ?", self.shop)[0]["n"]
+        )
+
+    def deduct(self, amount: float, request_id: str) -> None:
+        sql("INSERT OR IGNORE INTO charges VALUES (?, ?, ?)", request_id, self.shop, amount)
+
+
+def agent(id: str, job: str, **options: Any) -> nessi.Agent[str]:
+    def prompt(ctx: nessi.LoopContext[str]) -> str:
+        return f"You work for the {SHOPS[ctx.deps]} shop, and help its customer {ctx.deps}. Your job: {job}"
+
+    return nessi.Agent(MODEL, agent_id=id, description=job, system_prompt=prompt, **options)
+
+
+clerk = agent("clerk", "Look an order up, and refund it.", tools=[orders, refund])
+billing = agent("billing", "Orders and payments. Refunds go to the clerk.", tools=[orders, clerk.as_tool()])
+technical = agent("technical", "Help with a product that does not work.", tools=[orders])
+triage = agent(
+    "triage", "Hand over to the right specialist.", team=[billing, technical], middleware=[HideCards()]
+)
+
+
+async def signed_in(request: Request) -> str:
     given = await HTTPBasic()(request)
     password = PASSWORDS.get(given.username) if given else None
     if not (given and password and secrets.compare_digest(given.password.encode(), password.encode())):
@@ -57,20 +100,22 @@ async def customer(request: Request) -> str:
     return given.username
 
 
-agent = nessi.Agent(
-    os.environ.get("NESSI_MODEL", "ollama:llama3.1"),
-    system_prompt="You are the support of a small shop. Look an order up before you refund it.",
-    tools=[orders, refund],
-)
+def manages(request: Request, user: str, action: Action) -> bool:
+    return user in MANAGERS and user != action.owner and SHOPS[user] == SHOPS[action.owner]
+
+
 database = SQLite("conversations.db")
-support = App(agent, database, user=customer, deps=lambda request, user: user)
+support = App(
+    triage, database, user=signed_in, deps=lambda _, user: user, credits=ShopBudget, may_answer=manages
+)
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    shop("CREATE TABLE IF NOT EXISTS orders (id PRIMARY KEY, customer, item, euros, refunded DEFAULT 0)")
+    sql("CREATE TABLE IF NOT EXISTS charges (id PRIMARY KEY, shop, amount)")
+    sql("CREATE TABLE IF NOT EXISTS orders (id PRIMARY KEY, customer, item, euros, refunded)")
     for order in ORDERS:
-        shop("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, ?, 0)", *order)
+        sql("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, ?, 0)", *order)
     async with database, support:
         yield
 
@@ -81,5 +126,5 @@ app.mount("/support", support)
 
 @app.get("/")
 async def home(request: Request) -> RedirectResponse:
-    await customer(request)
+    await signed_in(request)
     return RedirectResponse("/support/")

@@ -6,8 +6,9 @@ async function main() {
   const warnings = [];
   console.warn = (...words) => warnings.push(words.join(" "));
   for await (const line of require("node:readline").createInterface({ input: process.stdin })) {
-    const { add = [], ...parameters } = JSON.parse(line);
+    const { add = [], keep, ...parameters } = JSON.parse(line);
     const events = [];
+    agent.setMessages(agent.messages.slice(0, keep));
     agent.addMessages(add);
     const error = await agent.runAgent(parameters, { onEvent: ({ event }) => void events.push(event) }).then(() => null, String);
     console.log(JSON.stringify({ events, error, warnings, messages: agent.messages }));

@@ -2,6 +2,7 @@ import pytest
 
 import nessi
 from nessi.stores import SQLite
+from nessi.testing import Scripted
 
 
 @pytest.fixture
@@ -24,3 +25,28 @@ def refund(refunded):
         return f"Refunded order {order}."
 
     return refund
+
+
+@pytest.fixture
+def desk():
+    """`desk(tool)` is an agent whose sub-agent's sub-agent calls `refund`, in any process."""
+
+    def agent(name, call, answer, tool):
+        model = Scripted(
+            lambda request: call if len(request.messages) == 1 else answer,
+            repeat=True,
+        )
+        return nessi.Agent(model, agent_id=name, tools=[tool])
+
+    def desk(tool):
+        clerk = agent("clerk", Scripted.call("refund", order=7), "Paid.", tool)
+        billing = agent("billing", Scripted.call("clerk", task="Pay."), "Settled.", clerk.as_tool())
+        return agent("desk", Scripted.call("billing", task="Refund."), "Done.", billing.as_tool())
+
+    return desk
+
+
+@pytest.fixture
+def managed(refund):
+    """The refund, which only a manager may approve."""
+    return nessi.Tool(refund, approver="manager")

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 import socket
+import sys
 from contextlib import asynccontextmanager, contextmanager
 
 import aiohttp
@@ -10,6 +12,7 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+import nessi
 from nessi.ai import Usage
 from nessi.testing import Scripted
 from nessi.web import App
@@ -40,6 +43,13 @@ class Dictated(Scripted):
         reply.end(draft)
         reply.usage, reply.finish_reason = Usage(10, 5), "stop"
         return outlet.finish()
+
+
+class Redact(nessi.Middleware):
+    def input(self, ctx, message):
+        if "forbidden" in message.text:
+            raise nessi.Blocked("That is not allowed.")
+        return nessi.UserMessage(message.text.replace("4111", "[card]"))
 
 
 class Server(uvicorn.Server):
@@ -92,9 +102,21 @@ class Client:
     async def run(self, action, body=None, **options):
         return await (await self.stream(action, body, **options)).rest()
 
-    async def history(self):
-        async with await self.open("GET", "conversations/c") as response:
+    async def get(self, path, **options):
+        async with await self.open("GET", path, **options) as response:
+            assert response.status == 200, await response.text()
             return await response.json()
+
+    async def history(self):
+        return await self.get("conversations/c")
+
+    async def is_idle(self):
+        return not (await self.get("conversations/c/state"))["running"]
+
+    async def said(self):
+        loops = (await self.history())["loops"]
+        messages = [message for loop in loops for message in loop["messages"] if "content" in message]
+        return [part["text"] for message in messages for part in message["content"] if "text" in part]
 
     def drop_connections(self):
         for connection in list(self.server.server_state.connections):
@@ -154,3 +176,13 @@ async def process(*command, **options):
         if child.returncode is None:
             child.kill()
         await child.communicate()
+
+
+@asynccontextmanager
+async def worker(app, app_dir, *, path="/", headers=None, **options):
+    """A client of `app` in a uvicorn process, which is killed at the end."""
+    command = sys.executable, "-m", "uvicorn", "--app-dir", app_dir, app, "--port", "0", "--no-access-log"
+    async with process(*command, stderr=asyncio.subprocess.STDOUT, **options) as child:
+        log = (await child.stdout.readuntil(b"CTRL+C")).decode()
+        async with aiohttp.ClientSession(headers=headers or {"x-user": "ada"}) as session:
+            yield Client(session, re.search(r"http://\S+", log)[0] + path, server=child)

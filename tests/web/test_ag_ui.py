@@ -13,7 +13,7 @@ from nessi.ai import openai_compatible
 from nessi.testing import Scripted
 from tests.support.node import package
 from tests.support.server import DROP, Response, Server, chat, chat_delta
-from tests.web.harness import Dictated, eventually, process, served
+from tests.web.harness import Dictated, Redact, eventually, process, served
 
 pytestmark = pytest.mark.node
 
@@ -249,3 +249,91 @@ async def test_what_a_recovery_left_out_is_not_the_runs_error(database):
         official(client) as run,
     ):
         assert (await run(user("Hi")))["events"][-1]["message"] == "The loop ended with max_turns."
+
+
+async def test_an_approval_two_levels_down_is_edited_after_a_restart(database, desk, refund, refunded):
+    async with served(desk(refund), database) as client, official(client) as run:
+        [interrupt] = outcome(await run(user("Refund 7")))["interrupts"]
+    async with served(desk(refund), database) as client, official(client) as run:
+        asked = await run()
+        calls = {call["id"]: call["function"] for x in asked["messages"] for call in x.get("toolCalls", ())}
+        assert outcome(asked)["interrupts"] == [interrupt]
+        assert calls[interrupt["toolCallId"]] == {"name": "refund", "arguments": '{"order":7}'}
+
+        def edited(order):
+            payload = {"approved": True, "editedArgs": {"order": order}}
+            return [{"interruptId": interrupt["id"], "status": "resolved", "payload": payload}]
+
+        assert "stays open" in (await run(resume=edited("many"), refused=True))["error"]
+        result = await run(resume=edited(8))
+    assert (refunded, shown(result)[-1], outcome(result)) == (
+        [8],
+        ("assistant", "Done."),
+        {"type": "success"},
+    )
+    assert {("tool", "Refunded order 8."), ("tool", "Settled.")} < set(shown(result))
+
+
+async def test_a_running_tools_question_is_an_interrupt(database):
+    async def wipe(ctx: nessi.ToolContext) -> bool:
+        return await ctx.request_approval("Really?")
+
+    agent = Agent(Scripted(Scripted.call("wipe"), "Done."), tools=[wipe])
+    async with served(agent, database) as client, official(client) as run:
+        [interrupt] = outcome(await run(user("Wipe")))["interrupts"]
+        result = await run(
+            resume=[{"interruptId": interrupt["id"], "status": "resolved", "payload": {"approved": True}}]
+        )
+    assert (interrupt["message"], shown(result)[2:]) == (
+        "Really?",
+        [("tool", "true"), ("assistant", "Done.")],
+    )
+
+
+@pytest.mark.parametrize("middleware", [[], [Redact()]], ids=["plain", "redacted"])
+async def test_edit_and_regenerate(database, middleware):
+    model = Scripted("1", "2", "3", "4", "5", "6")
+    async with served(Agent(model, middleware=middleware), database) as client, official(client) as run:
+        await run(user("a"))
+        await run(user("b 4111", "u2"))
+        assert shown(await run(keep=3))[-1] == (
+            "assistant",
+            "2",
+        )  # a lost line, not a wish for another answer
+        for _ in range(2):
+            result = await run(keep=3, runId="same", forwardedProps={"rewind": True})
+            assert shown(result)[3:] == [("assistant", "3")]
+        await run(user("B", "u2"), keep=2)
+        assert await client.said() == ["a", "1", "B", "4"]
+        await run(user("C", "u3"), keep=2, forwardedProps={"rewind": True})
+        assert await client.said() == ["a", "1", "C", "5"]
+        result = await run(user("A"), keep=0)
+        assert (shown(result), await client.said()) == ([("user", "A"), ("assistant", "6")], ["A", "6"])
+        await assert_a_new_client_gets_the_same(client, result)
+
+
+async def test_a_blocked_message_is_taken_back_and_blocks_no_later_one(database):
+    async with (
+        served(Agent(Scripted("Hello."), middleware=[Redact()]), database) as client,
+        official(client) as run,
+    ):
+        result = await run(user("forbidden"))
+        assert (result["events"][-1]["type"], result["messages"]) == ("RUN_ERROR", [])
+        assert shown(await run(user("Hi", "u2"))) == [("user", "Hi"), ("assistant", "Hello.")]
+
+
+async def test_the_speaker_sources_and_the_output_are_told_and_no_correction_is(database):
+    cited = nessi.Text("Soon.", [nessi.Citation("https://example.com/")])
+    billing = Agent(Scripted(cited, Scripted.call("submit_result", value=30)), agent_id="billing")
+    agent = Agent(Scripted(Scripted.call("transfer_to_billing")), team=[billing], output=int)
+    async with served(agent, database) as client, official(client) as run:
+        streamed, loaded = await run(user("Hi")), await run()
+    assert streamed["events"][-1]["result"] == 30
+    assert {"handed_over", "message_metadata", "output_delta"} <= {x.get("name") for x in streamed["events"]}
+    for result in (streamed, loaded):
+        [reply] = [message for message in result["messages"] if message.get("content") == "Soon."]
+        assert (reply["name"], [text for role, text in shown(result) if role == "user"]) == (
+            "billing",
+            ["Hi"],
+        )
+    assert reply["metadata"] == {"citations": [{"url": "https://example.com/"}]}

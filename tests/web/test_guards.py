@@ -7,12 +7,16 @@ from tests.web.harness import Dictated, approval, by_header, served
 
 HI = {"input": "Hi"}
 RUN = {"threadId": "c", "runId": "r", "messages": []}
+CHAT = {"id": "c", "messages": [{"id": "u", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}]}
 ON_A_CONVERSATION = [
     ("GET", "conversations/c", None),
     ("DELETE", "conversations/c", None),
     ("GET", "conversations/c/events", None),
     ("POST", "conversations/c/answers", []),
+    ("GET", "conversations/c/state", None),
     ("POST", "conversations/c/resume", None),
+    ("POST", "conversations/c/regenerate", None),
+    ("POST", "conversations/c/messages", HI | {"replaces": "u"}),
     ("POST", "conversations/c/steer", {"text": "x"}),
     ("POST", "conversations/c/abort", None),
 ]
@@ -21,6 +25,11 @@ ALL = [
     ("GET", "conversations", None),
     ("POST", "conversations/c/messages", HI),
     ("POST", "ag-ui", RUN),
+    ("POST", "ai-sdk", CHAT),
+    ("GET", "ai-sdk/c/stream", None),
+    ("GET", "ai-sdk/c/messages", None),
+    ("GET", "approvals", None),
+    ("POST", "approvals/x", {"approved": True}),
 ]
 
 
@@ -35,7 +44,7 @@ async def client(database):
 async def test_another_users_conversation_is_out_of_reach(database, refund, refunded, other):
     model, headers = Scripted(Scripted.call("refund", order=7), "Bob's own."), {"x-user": other}
     async with served(Agent(model, tools=[refund]), database) as client:
-        stream = await client.stream("messages", {"input": "Secret"})
+        stream = await client.stream("messages", {"input": "Secret", "loopId": "u"})
         [request] = (await stream.rest())[-1]["pending"]
         before = await client.history()
         headers["last-event-id"] = stream.last_id
@@ -46,6 +55,31 @@ async def test_another_users_conversation_is_out_of_reach(database, refund, refu
         await client.run("messages", HI, headers=headers)
         assert [message.text for message in model.requests[-1].messages] == ["Hi"]
         assert (await client.history(), refunded) == (before, [])
+
+
+async def test_the_other_protocols_reach_only_the_callers_own_conversation(database):
+    model, bob = Dictated(), {"headers": {"x-user": "bob"}}
+
+    def agent(request, user):
+        return Agent(model if user == "ada" else Scripted("Bob's own."))
+
+    rewind = RUN | {
+        "messages": [{"id": "u", "role": "user", "content": "Hi"}],
+        "forwardedProps": {"rewind": True},
+    }
+    async with served(agent, database, may_answer=lambda *_: True) as client:
+        stream = await client.stream("messages", {"input": "Secret", "loopId": "u"})
+        assert await client.status("GET", "ai-sdk/c/stream", **bob) == 204
+        assert await client.get("ai-sdk/c/messages", **bob) == []
+        for path, body in [
+            ("ai-sdk", CHAT | {"trigger": "regenerate-message"}),
+            ("ai-sdk", CHAT | {"messageId": "u"}),
+            ("ag-ui", rewind),
+        ]:
+            assert "Secret" not in await (await client.open("POST", path, body, **bob)).text()
+        model.say("Ada's own.", end=True)
+        await stream.rest()
+        assert await client.said() == ["Secret", "Ada's own."]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +152,14 @@ async def test_an_oversized_body_is_refused(client, database, path):
             "base64",
         ),
         ("conversations/a b/messages", '{"input": "Hi"}', "conversation's id"),
+        ("ai-sdk", "[" * 100_000, "JSON"),
+        ("ai-sdk", '{"id": "c", "messages": []}', "empty"),
+        ("ai-sdk", '{"id": "../bob/c", "messages": []}', "conversation's id"),
+        (
+            "ai-sdk",
+            '{"id": "c", "messages": [{"id": "u", "role": "user", "parts": [{"type": "file", "url": "https://example.com/a.png"}]}]}',
+            "data URL",
+        ),
         ("ag-ui", "[" * 100_000, "JSON"),
         ("ag-ui", '{"threadId": "c"}', "runId"),
         ("ag-ui", '{"threadId": "../bob/c", "runId": "r", "messages": []}', "conversation's id"),

@@ -1,21 +1,17 @@
-"""`nessi serve` and the support bot, as processes."""
+"""`nessi serve` and the load benchmark, as processes."""
 
-import asyncio
-import base64
 import json
 import os
 import re
 import signal
-import sqlite3
 import subprocess
 import sys
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 
 import aiohttp
 
 from tests.support.outside import ROOT
-from tests.support.server import Server, document
-from tests.web.harness import Client, approval, process
+from tests.web.harness import Client, process
 
 AGENT = """
 import asyncio, os
@@ -79,62 +75,6 @@ async def test_a_signal_ends_serve_with_a_stream_open_and_the_loop_resumes(tmp_p
         assert (tmp_path / "closed").exists()
     async with nessi_serve(tmp_path) as (client, _):
         assert (await client.run("resume"))[-1]["text"] == "Hello."
-
-
-@asynccontextmanager
-async def support_bot(folder, model):
-    env = os.environ | {"NESSI_MODEL": "ollama:m", "OLLAMA_HOST": model.url}
-    command = (
-        sys.executable,
-        "-m",
-        "uvicorn",
-        "--app-dir",
-        ROOT / "examples",
-        "support_bot:app",
-        "--port",
-        "0",
-        "--no-access-log",
-    )
-    async with process(*command, cwd=folder, env=env, stderr=asyncio.subprocess.STDOUT) as child:
-        log = (await child.stdout.readuntil(b"CTRL+C")).decode()
-        async with aiohttp.ClientSession(headers=signed_in("ada:lovelace")) as session:
-            yield Client(session, re.search(r"http://\S+", log)[0] + "/support/")
-
-
-def signed_in(name_and_password):
-    return {"authorization": f"Basic {base64.b64encode(name_and_password.encode()).decode()}"}
-
-
-def ollama_reply(**message):
-    return document(
-        {"message": {"role": "assistant", "content": "", **message}, "done": True, "done_reason": "stop"}
-    )
-
-
-async def test_the_support_bots_refund_waits_for_approval_across_a_restart(tmp_path):
-    def refunded():
-        with closing(sqlite3.connect(tmp_path / "shop.db")) as shop:
-            return shop.execute("SELECT id FROM orders WHERE refunded").fetchall()
-
-    calls = [
-        {"function": {"name": name, "arguments": args}}
-        for name, args in [("orders", {}), ("refund", {"order": 1042})]
-    ]
-    async with Server(ollama_reply(tool_calls=calls), ollama_reply(content="Refunded.")) as model:
-        async with support_bot(tmp_path, model) as client:  # leaving kills it
-            end = (await client.run("messages", {"input": "Refund my kettle."}))[-1]
-            assert [order["item"] for order in end["aggregate"]["turns"][0]["toolCalls"][0]["result"]] == [
-                "Kettle",
-                "Teapot",
-            ]
-        async with support_bot(tmp_path, model) as client:
-            [request] = (await client.history())["pending"]
-            answer = "POST", "conversations/c/answers", [approval(request)]
-            assert await client.status(*answer, headers=signed_in("ada:wrong")) == 401
-            assert await client.status(*answer, headers=signed_in("bob:builder")) == 404
-            assert refunded() == []
-            assert (await client.run("answers", [approval(request)]))[-1]["text"] == "Refunded."
-            assert refunded() == [(1042,)]
 
 
 def test_a_short_load_run_loses_nothing():

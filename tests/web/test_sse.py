@@ -44,7 +44,7 @@ async def test_a_dropped_line_goes_on_after_its_last_event(database):
         seen += await second.until("block_delta")
         second.drop()
         model.say("three", end=True)
-        await eventually(lambda: is_idle(client))
+        await eventually(client.is_idle)
         third = await client.stream("events", headers={"last-event-id": second.last_id})
         seen += await third.rest()
         assert text_of(seen) == seen[-1]["text"] == "one two three"
@@ -53,10 +53,6 @@ async def test_a_dropped_line_goes_on_after_its_last_event(database):
             await client.status("GET", "conversations/c/events", headers={"last-event-id": third.last_id})
             == 204
         )
-
-
-async def is_idle(client):
-    return not (await client.history())["running"]
 
 
 async def test_a_reload_gets_the_history_and_then_the_rest(database):

@@ -60,9 +60,9 @@ async def serve(run: ui.RunAgentInput, conversation: Conversation) -> AsyncItera
         if said and _asks_to_rewind(run) and (replaced := loop or _loop_after(run, history)):
             input = _input(said)
             new_id = loop_id_again(id, f"{run.run_id} {input.text}")
-            live = await conversation.redo(replaced.loop_id, input, new_id)
-            is_new = replaced.loop_id != new_id
-            return await follow(live, 0 if is_new else None, is_new=is_new)
+            if replaced.loop_id == new_id:  # it was sent twice
+                return await follow(await conversation.go_on(new_id), None)
+            return await follow(await conversation.redo(replaced.loop_id, input, new_id), 0, is_new=True)
         if loop and await conversation.is_edit(loop, input := _input(said)):
             return await follow(
                 await conversation.redo(loop.loop_id, input, loop_id_again(id)), 0, is_new=True

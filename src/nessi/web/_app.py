@@ -300,7 +300,8 @@ class App:
         async with conversation.lock:
             if body.replaces is not None:
                 await conversation.existing()
-                return _events_of(conversation, await conversation.redo(body.replaces, input, body.loop_id))
+                live = await conversation.redo(body.replaces, input, body.loop_id, vets=True)
+                return _events_of(conversation, live)
             return _events_of(conversation, await conversation.say(input, body.loop_id))
 
     async def _regenerate(self, request: Request, user: str) -> Response:

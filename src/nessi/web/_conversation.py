@@ -14,7 +14,6 @@ from nessi import (
     Answer,
     ApprovalResponse,
     File,
-    LoopEnd,
     Message,
     SessionBusy,
     Snapshot,
@@ -151,7 +150,9 @@ class Conversation:
                 return await self.start(input, loop_id, check)
             return await self.go_on(stored.loop_id)
 
-    async def redo(self, replaces: str, input: UserMessage | None, loop_id: str | None) -> Live:
+    async def redo(
+        self, replaces: str, input: UserMessage | None, loop_id: str | None, *, vets: bool = False
+    ) -> Live:
         """Rewind to before a loop, and begin another: with new input, or with that loop's."""
         history = await self.latest()
         if loop_id is not None and loop_id == history.stored.loop_id != replaces:  # it was sent twice
@@ -166,6 +167,8 @@ class Conversation:
         if not isinstance(first, UserMessage):
             raise HTTPException(409, "This loop has no message to send again.")
         await self._prepare()  # whatever would refuse the new loop does so before anything is lost
+        if vets:
+            await self.is_edit(loop, first)
         try:
             await self.store.rewind(replaces)
         except ValueError:
@@ -173,7 +176,10 @@ class Conversation:
         return await self.start(first, loop_id)
 
     async def is_edit(self, loop: StoredLoop, input: UserMessage) -> bool:
-        """Whether a client's copy of a loop's message says something else than the stored one."""
+        """Whether a client's copy of a loop's message says something else than the stored one.
+
+        Raises if middleware refuses it.
+        """
         if _contents(input) == _contents(loop.messages[0]):
             return False
         if not await self._has_input_middleware():
@@ -189,8 +195,7 @@ class Conversation:
                 raise
             return True
         await live.ended()
-        end = live.feed.digest.events()[-1]
-        if isinstance(end, LoopEnd) and end.error and end.error != loop.error and not live.first_turn:
+        if (end := live.end) and end.error and end.error != loop.error and not live.first_turn:
             raise HTTPException(400, end.error.message)  # the middleware has refused it
         return False
 
@@ -291,7 +296,8 @@ class Conversation:
         if live := self.hub.running.get(self.key):
             live.abort()
             await live.ended()
-        await self.store.abort()  # it may be elsewhere, or have paused
+        if not (live and live.end and live.end.reason == "aborted"):  # it runs elsewhere, or has paused
+            await self.store.abort()
 
 
 def _contents(message: Message) -> object:

@@ -22,7 +22,7 @@ class Ended(NamedTuple):
 
     frames: Frames
     loop_id: str
-    timing: Timing | None
+    timing: Timing
     expiry: asyncio.TimerHandle
 
 
@@ -76,10 +76,10 @@ class Hub:
         self._per_user[user] -= 1
         if not self._per_user[user]:
             del self._per_user[user]
-        if live.feed.length and live.feed.frames.size <= _LINGERING_BYTES:
+        if live.end and live.feed.frames.size <= _LINGERING_BYTES:
             self.forget(key)
             expiry = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.forget, key)
-            self.ended[key] = Ended(live.feed.frames, live.loop_id, live.timing, expiry)
+            self.ended[key] = Ended(live.feed.frames, live.loop_id, live.end.aggregate.timing, expiry)
             while (
                 len(self.ended) > _LINGERING
                 or sum(each.frames.size for each in self.ended.values()) > _LINGERING_BYTES

@@ -17,7 +17,6 @@ from nessi import (
     SessionBusy,
     Store,
     SubAgentEvent,
-    Timing,
     ToolActionRequest,
     ToolExecutionEnd,
     ToolExecutionStart,
@@ -49,7 +48,7 @@ class Live:
         self.loop_id = ""
         self.first_turn: TurnStart | None = None
         """The feed tells this turn and the later ones. What came before is in the store."""
-        self.timing: Timing | None = None
+        self.end: LoopEnd | None = None
         self._calls: dict[str, _Call] = {}
         self._asked: set[str] = set()
         self.started = asyncio.get_running_loop().create_future()
@@ -97,7 +96,7 @@ class Live:
             case TurnStart() if not inside:
                 self.first_turn = self.first_turn or event
             case LoopEnd() if not inside:
-                self.timing = event.aggregate.timing
+                self.end = event
         return False
 
     def _end(self, task: asyncio.Task[None]) -> None:

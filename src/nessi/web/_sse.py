@@ -6,7 +6,7 @@ from typing import Protocol
 
 from starlette.responses import Response, StreamingResponse
 
-from nessi import Event, LoopEnd, ToolActionRequest, to_json
+from nessi import Event, ToolActionRequest, to_json
 
 from ._conversation import Conversation
 from ._history import PAGE, read, read_live
@@ -105,7 +105,7 @@ async def relay(
     while True:
         since, position = position, feed.length
         events = feed.events_after(since) if since is not None and feed.frames.holds(since) else None
-        has_ended = bool(position) and type(feed.events_after(position - 1)[0]) is LoopEnd
+        has_ended = live.end is not None
         if events is None or not translator.can_translate(events):
             yield await translator.catch_up(live, since)
         elif events or has_ended:
