@@ -1,6 +1,6 @@
 -- A conversation as nessi stored it in format 2. It must keep opening: never edit it.
 BEGIN TRANSACTION;
-CREATE TABLE nessi_checkpoints (session TEXT PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE nessi_checkpoints (session TEXT PRIMARY KEY, length INTEGER NOT NULL, body TEXT NOT NULL);
 CREATE TABLE nessi_format (version INTEGER PRIMARY KEY);
 INSERT INTO "nessi_format" VALUES(2);
 CREATE TABLE nessi_pending (

@@ -15,6 +15,7 @@ from .. import FORMAT_VERSION, Record, Store, StoreConflict, StoreError, ToolAct
 from .._base.json import Data, encode, scrub
 from .._log.conversation import Conversation
 from .._log.mailbox import INBOX, Mailbox, answer_id
+from ._folds import Folds
 from ._index import (
     Change,
     LastTurn,
@@ -53,6 +54,10 @@ class Database(Mail):
 
     The private methods take a `name`, which is an id as the tables hold it.
     """
+
+    def __init__(self, cache_bytes: int) -> None:
+        super().__init__()
+        self._folds = Folds(cache_bytes)
 
     def session(self, id: str) -> Store:
         """The store of one conversation, which exists from its first record on."""
@@ -105,6 +110,7 @@ class Database(Mail):
         """Remove a conversation, if it exists. Raises `SessionBusy` while a loop runs on it."""
         session = _Session(self, id)
         async with session._alone():
+            self._folds.take(session.name)
             await self._delete(session.name, session.holder)
 
     @abstractmethod
@@ -152,6 +158,17 @@ class Database(Mail):
     async def _load(self, name: str, after: int, before: int = _NO_LIMIT) -> Sequence[tuple[bytes]]: ...
 
     @abstractmethod
+    async def _load_last(self, name: str, count: int, before: int) -> Sequence[tuple[int, bytes]]:
+        """Positions and bodies, the last first."""
+
+    @abstractmethod
+    async def _load_from_checkpoint(self, name: str) -> tuple[int, bytes | None, Sequence[tuple[bytes]]]:
+        """The position of the first record, the checkpoint and the records."""
+
+    @abstractmethod
+    async def _save_checkpoint(self, name: str, length: int, body: bytes, holder: str | None) -> None: ...
+
+    @abstractmethod
     async def _append(
         self, name: str, bodies: list[bytes], length: int, holder: str | None, change: Change
     ) -> int | None:
@@ -196,6 +213,8 @@ class Database(Mail):
 
 
 class _Session(Store):
+    _keeps_checkpoints = True
+
     def __init__(self, database: Database, id: str, max_stall: float | None = None) -> None:
         self.id, self.name = id, _name_of(id)
         if not id:
@@ -217,8 +236,35 @@ class _Session(Store):
         return await self._between(after, _NO_LIMIT)
 
     async def _between(self, after: int, before: int) -> Sequence[Record]:
-        rows = await self._database._load(self.name, after, before)
-        return [self._decode(body, position) for position, (body,) in enumerate(rows, after)]
+        return self._decoded(await self._database._load(self.name, after, before), after)
+
+    async def _load_last(self, count: int, before: int | None) -> tuple[int, Sequence[Record]]:
+        rows = await self._database._load_last(self.name, count, _NO_LIMIT if before is None else before)
+        start = rows[-1][0] if rows else 0
+        return start, self._decoded([row[1:] for row in reversed(rows)], start)
+
+    async def _load_from_checkpoint(self) -> tuple[bytes | None, Sequence[Record]]:
+        start, checkpoint, rows = await self._database._load_from_checkpoint(self.name)
+        records = self._decoded(rows, start)
+        self._last_size += len(checkpoint or b"")
+        return checkpoint, records
+
+    async def _save_checkpoint(self, length: int, body: bytes) -> None:
+        await self._database._save_checkpoint(self.name, length, body, self.holder)
+
+    def _take_fold(self) -> Conversation | None:
+        return self._database._folds.take(self.name)
+
+    def _leave_fold(self, conversation: Conversation) -> None:
+        self._database._folds.put(self.name, conversation)
+
+    def _decoded(self, rows: Sequence[tuple[bytes]], start: int) -> list[Record]:
+        bodies = [body for (body,) in rows]
+        self._last_size = sum(map(len, bodies))
+        try:
+            return list(map(_records.decode, bodies))
+        except (ValueError, RecursionError):
+            return [self._decode(body, position) for position, body in enumerate(bodies, start)]
 
     async def _readable(self) -> Sequence[Record]:
         """Nothing, if a record cannot be read. One such conversation must not keep the others from being listed."""
@@ -228,7 +274,14 @@ class _Session(Store):
             return ()
 
     async def append(self, records: Sequence[Record], expected_length: int) -> None:
-        bodies, change = [_encode(record) for record in records], change_of(records, expected_length)
+        bodies = [_encode(record) for record in records]
+        await self._append_and_index(records, bodies, expected_length)
+        self._last_size = sum(map(len, bodies))
+
+    async def _append_and_index(
+        self, records: Sequence[Record], bodies: list[bytes], expected_length: int
+    ) -> None:
+        change = change_of(records, expected_length)
         append = partial(self._append, bodies, expected_length)
         turn, self._last = self._last, None
         if turn is None or turn.length != expected_length:

@@ -16,6 +16,7 @@ from .._base.checks import needs_extra
 from .._log.mailbox import INBOX
 from ..records import Imported
 from ._database import _NO_LIMIT, Database, _encode, _Session, check_format
+from ._folds import CACHE_BYTES
 from ._index import Change, Waiting
 from ._leases import Leases
 from ._mail import UNREAD_SECONDS
@@ -68,6 +69,7 @@ _SCHEMA = {
     "nessi_checkpoints": """
         CREATE TABLE nessi_checkpoints (
             session text COLLATE "C" PRIMARY KEY REFERENCES nessi_sessions ON DELETE CASCADE,
+            length bigint NOT NULL,
             body text NOT NULL
         )""",
     # No foreign key, since a letter may come before the conversation's first record.
@@ -122,6 +124,22 @@ END $$
 _LOAD = """
 SELECT convert_to(body, 'UTF8') FROM nessi_records WHERE session = $1 AND position >= $2 AND position < $3
 ORDER BY position
+"""
+_LOAD_LAST = """
+SELECT position, convert_to(body, 'UTF8') FROM nessi_records WHERE session = $1 AND position < $2
+ORDER BY position DESC LIMIT $3
+"""
+# The checkpoint comes first, if there is one, after its length and a space. No record begins with a digit.
+_LOAD_FROM_CHECKPOINT = """
+SELECT convert_to(body, 'UTF8') FROM (
+    SELECT -1 AS position, length || ' ' || body AS body FROM nessi_checkpoints WHERE session = $1
+    UNION ALL SELECT position, body FROM nessi_records
+    WHERE session = $1 AND position >= coalesce((SELECT length - 1 FROM nessi_checkpoints WHERE session = $1), 0)
+) both_ ORDER BY position
+"""
+_SAVE_CHECKPOINT = """
+INSERT INTO nessi_checkpoints SELECT id, $2, convert_from($3, 'UTF8') FROM nessi_sessions WHERE id = $1 AND holder = $4
+FOR KEY SHARE ON CONFLICT (session) DO UPDATE SET length = excluded.length, body = excluded.body
 """
 _BEGIN_SESSION = "INSERT INTO nessi_sessions (id) VALUES ($1) ON CONFLICT DO NOTHING"
 _SEPARATOR = b"\x1e"  # which JSON cannot hold unescaped
@@ -241,6 +259,7 @@ class Postgres(Database):
 
     A dead process's claim lapses after `lease` seconds. `connections` limits those opened for a URL.
     An operation waits up to `timeout` seconds for a server that restarts, fails over or is full.
+    The conversations that were used last stay in memory, up to about `cache_bytes`.
     """
 
     def __init__(
@@ -250,10 +269,11 @@ class Postgres(Database):
         lease: float = 12,
         connections: int = 8,
         timeout: float = TIMEOUT,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
         with needs_extra("postgres"):
             from ._psycopg import link_to
-        super().__init__()
+        super().__init__(cache_bytes)
         self._lease = lease = checked_seconds("lease", lease)
         self._timeout = checked_seconds("timeout", timeout)
         if not (isinstance(connections, int) and connections > 0):
@@ -290,6 +310,21 @@ class Postgres(Database):
 
     async def _load(self, name: str, after: int, before: int = _NO_LIMIT) -> Sequence[tuple[bytes]]:
         return await self._query(_LOAD, name, after, before)
+
+    async def _load_last(self, name: str, count: int, before: int) -> Sequence[tuple[int, bytes]]:
+        return await self._query(_LOAD_LAST, name, before, count)
+
+    async def _load_from_checkpoint(self, name: str) -> tuple[int, bytes | None, Sequence[tuple[bytes]]]:
+        if not await self._has("nessi_checkpoints"):
+            return 0, None, await self._load(name, 0)
+        rows = await self._query(_LOAD_FROM_CHECKPOINT, name)
+        if not (rows and rows[0][0][:1].isdigit()):
+            return 0, None, rows
+        length, _, checkpoint = rows[0][0].partition(b" ")
+        return int(length) - 1, checkpoint, rows[1:]
+
+    async def _save_checkpoint(self, name: str, length: int, body: bytes, holder: str | None) -> None:
+        await self._query(_SAVE_CHECKPOINT, name, length, body, holder)
 
     async def _append(
         self, name: str, bodies: list[bytes], length: int, holder: str | None, change: Change

@@ -14,6 +14,7 @@ from .. import FORMAT_VERSION, SessionBusy, StoreError
 from .._log.mailbox import INBOX
 from . import _locks
 from ._database import _NO_LIMIT, Database, check_format
+from ._folds import CACHE_BYTES
 from ._index import Change, Waiting
 from ._mail import UNREAD_SECONDS
 from ._outages import TIMEOUT, TryAgain, checked_seconds, outlast
@@ -54,7 +55,7 @@ _SCHEMA = {
         CREATE TRIGGER nessi_forget_pending AFTER DELETE ON nessi_sessions
         BEGIN DELETE FROM nessi_pending WHERE session = old.id; END""",
     "nessi_checkpoints": """
-        CREATE TABLE nessi_checkpoints (session TEXT PRIMARY KEY, body TEXT NOT NULL);;
+        CREATE TABLE nessi_checkpoints (session TEXT PRIMARY KEY, length INTEGER NOT NULL, body TEXT NOT NULL);;
         CREATE TRIGGER nessi_forget_checkpoint AFTER DELETE ON nessi_sessions
         BEGIN DELETE FROM nessi_checkpoints WHERE session = old.id; END""",
     "nessi_letters": """
@@ -67,6 +68,13 @@ _SCHEMA = {
 _LOAD = (
     "SELECT body FROM nessi_records WHERE session = ? AND position >= ? AND position < ? ORDER BY position"
 )
+_LOAD_LAST = """
+SELECT position, body FROM nessi_records WHERE session = ? AND position < ? ORDER BY position DESC LIMIT ?
+"""
+_LOAD_CHECKPOINT = "SELECT length - 1, body FROM nessi_checkpoints WHERE session = ?"
+_SAVE_CHECKPOINT = """
+INSERT OR REPLACE INTO nessi_checkpoints SELECT id, ?2, CAST(?3 AS TEXT) FROM nessi_sessions WHERE id = ?1
+"""
 _BEGIN_SESSION = "INSERT OR IGNORE INTO nessi_sessions (id, length, updated_at) VALUES (?, 0, 0)"
 _LENGTHEN = """
 UPDATE nessi_sessions SET length = length + ?1, indexed_length = indexed_length + ?1, updated_at = ?2
@@ -109,14 +117,20 @@ class SQLite(Database):
     """The file is made on first use, unless `read_only`. It must be on a local disk.
 
     An operation waits up to `timeout` seconds while another connection has the file locked.
+    The conversations that were used last stay in memory, up to about `cache_bytes`.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], *, read_only: bool = False, timeout: float = TIMEOUT
+        self,
+        path: str | os.PathLike[str],
+        *,
+        read_only: bool = False,
+        timeout: float = TIMEOUT,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("SQLite needs the path of a file. Without one, use nessi.MemoryStore().")
-        super().__init__()
+        super().__init__(cache_bytes)
         self._path = os.path.join(os.getcwd(), os.path.expanduser(path))
         self._read_only = read_only
         self._timeout = checked_seconds("timeout", timeout)
@@ -140,6 +154,24 @@ class SQLite(Database):
 
     async def _load(self, name: str, after: int, before: int = _NO_LIMIT) -> Sequence[tuple[bytes]]:
         return await self._rows(_LOAD, name, after, before)
+
+    async def _load_last(self, name: str, count: int, before: int) -> Sequence[tuple[int, bytes]]:
+        return await self._rows(_LOAD_LAST, name, before, count)
+
+    async def _load_from_checkpoint(self, name: str) -> tuple[int, bytes | None, Sequence[tuple[bytes]]]:
+        def load(connection: _Connection) -> tuple[int, bytes | None, Sequence[tuple[bytes]]]:
+            with connection:
+                connection.execute("BEGIN")  # so that both are of one moment
+                found = (
+                    [] if connection.is_format_1 else connection.execute(_LOAD_CHECKPOINT, (name,)).fetchall()
+                )
+                start, checkpoint = found[0] if found else (0, None)
+                return start, checkpoint, connection.execute(_LOAD, (name, start, _NO_LIMIT)).fetchall()
+
+        return await self._run(load)
+
+    async def _save_checkpoint(self, name: str, length: int, body: bytes, holder: str | None) -> None:
+        await self._write(_SAVE_CHECKPOINT, name, length, body)
 
     async def _append(
         self, name: str, bodies: list[bytes], length: int, holder: str | None, change: Change
