@@ -19,6 +19,8 @@ class Case(NamedTuple):
 NESSI, FLOOR, PLAIN = "nessi", "aiohttp floor", "plain async"
 BARE = "no middleware"
 INTERFACES = {NESSI: "", "sync API": "sync", "nessi chat": "chat"}
+NEW_WORKER, IN_MEMORY = "nessi, new worker", "bare SDK, in memory"
+COMPACTED = ("compacted 100", "compacted 10,000")
 PEERS = {
     "bare openai SDK": "openai_sdk",
     "Agno": "agno",
@@ -95,6 +97,25 @@ def _delegating(calls: int, width: int = 1) -> Workload:
 
 _TYPED = {"Pydantic AI": "pydantic_ai_agents"}
 _TEAMS = {"OpenAI Agents": "openai_agents_teams", **_TYPED}
+
+
+def _reopening(needs: str, agents_runner: str) -> Case:
+    def reopened(runner: str, history: int = 1000) -> Entry:
+        return Entry(runner, Workload(method="reopened", history=history), needs)
+
+    return Case(
+        {
+            NESSI: reopened("nessi_reopened"),
+            NEW_WORKER: reopened("nessi_reopened:new"),
+            IN_MEMORY: Entry("openai_sdk", Workload(history=1000)),
+            "LangGraph": reopened("langgraph_stores"),
+            "OpenAI Agents": reopened(agents_runner),
+            COMPACTED[0]: reopened("nessi_reopened:compacted", 100),
+            COMPACTED[1]: reopened("nessi_reopened:compacted", 10_000),
+        }
+    )
+
+
 _EVERYONE = {NESSI: "nessi", **PEERS, FLOOR: "floor_aiohttp"}
 _STORED = {NESSI: "nessi_stores", "LangGraph": "langgraph_stores"}
 _LONG_LOOP = Workload(Script(5, calls=500), "drift", tools=10)
@@ -127,6 +148,10 @@ SUITES: dict[str, dict[str, Case]] = {
     "stores": {
         "SQLite": _case("tools", _STORED | {"OpenAI Agents": "openai_agents_stores"}, method="stored"),
         "Postgres": _case("tools", _STORED, "postgres", method="stored"),
+    },
+    "reopening": {
+        "SQLite": _reopening("", "openai_agents_stores"),
+        "Postgres": _reopening("postgres", "openai_agents_postgres"),
     },
     "growth": {
         "10,000 old messages": _tenfold(10_000, lambda size: Workload(history=size)),

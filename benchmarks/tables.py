@@ -4,7 +4,19 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from .harness import Harness, Samples
-from .suites import BARE, FLOOR, INTERFACES, NESSI, PEERS, PLAIN, SUITES, VENDORS
+from .suites import (
+    BARE,
+    COMPACTED,
+    FLOOR,
+    IN_MEMORY,
+    INTERFACES,
+    NESSI,
+    NEW_WORKER,
+    PEERS,
+    PLAIN,
+    SUITES,
+    VENDORS,
+)
 
 Results = dict[str, dict[str, Samples]]
 """By case, then by entry."""
@@ -192,6 +204,24 @@ def stores(results: Results, harness: Harness) -> Section:
     return Section([table(head, rows)], checks)
 
 
+def reopening(results: Results, harness: Harness) -> Section:
+    columns = [(name, figure) for name in results for figure in ("cpu", "wall")]
+    rows = [
+        [label, *(number(results[name][label].median(figure) * 1e3) for name, figure in columns)]
+        for label in results["SQLite"]
+    ]
+    checks = []
+    for name, entries in results.items():
+        for label, must, goal in ((NESSI, 6, 10), (NEW_WORKER, 2, 3)):
+            ratio = entries[IN_MEMORY].median() / entries[label].median()
+            checks.append(at_least(f"{name}: bare SDK ÷ {label}", ratio, must))
+            checks.append(at_least(f"{name}: bare SDK ÷ {label}, goal", ratio, goal, is_goal=True))
+        short, long = (entries[label].median() for label in COMPACTED)
+        checks.append(at_most(f"{name}: compacted, 10,000 old messages against 100", long / short, 2))
+    head = [f"{name} {'CPU' if figure == 'cpu' else figure}, ms" for name, figure in columns]
+    return Section([table(["One more message (burst)", *head], rows)], checks)
+
+
 def growth(results: Results, harness: Harness) -> Section:
     pairs = {
         name: (entries["a tenth"].median(), entries["full"].median())
@@ -214,4 +244,6 @@ def growth(results: Results, harness: Harness) -> Section:
     return Section([table(["CPU (burst)", "A tenth of the size, ms", "Full size, ms"], rows), notes], checks)
 
 
-SECTIONS = {section.__name__: section for section in (peers, vendors, interfaces, agents, stores, growth)}
+SECTIONS = {
+    section.__name__: section for section in (peers, vendors, interfaces, agents, stores, reopening, growth)
+}

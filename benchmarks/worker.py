@@ -51,7 +51,7 @@ class Bench:
         if self.probe:
             self.probe()
 
-    async def run(self, runner, script: Script, history: int = 0, loops: int = 1) -> Figures:
+    async def run(self, runner, script: Script, history: int = 0, loops: int = 1, stored: int = 0) -> Figures:
         conversations = [(runner.prepare(list(exchanges(history))), []) for _ in range(loops)]
         self.calls.clear()
         if self.workload.method not in ("cold", "define"):  # which count all of their time
@@ -59,7 +59,7 @@ class Bench:
         cpu, wall = time.process_time(), time.monotonic()
         await asyncio.gather(*(runner.run(state, deltas.append) for state, deltas in conversations))
         figures = {"cpu": time.process_time() - cpu, "wall": time.monotonic() - wall}
-        expected = "".join(script.answer(history, script.calls * script.width))
+        expected = "".join(script.answer(history + stored, script.calls * script.width))
         for _, deltas in conversations:
             if (text := "".join(deltas)) != expected:
                 raise AssertionError(
@@ -144,6 +144,15 @@ async def stored(bench: Bench) -> Figures:
     bench.probe = lambda: counts.append(count())
     await bench.run(runner, script)
     return figures | {"commits": (counts[-1] - counts[0]) / (len(counts) - 1)}
+
+
+async def reopened(bench: Bench) -> Figures:
+    """One more message in a stored conversation, which is opened for each request as a server opens it."""
+    script, history = bench.workload.script, bench.workload.history
+    runner = await bench.runner(script)
+    sent = await runner.store(list(exchanges(history))) or history
+    await bench.run(runner, script, stored=sent)
+    return await bench.median(lambda: bench.run(runner, script, stored=sent))
 
 
 async def _main(job: dict) -> None:

@@ -52,7 +52,7 @@ def harness():
         yield harness
 
 
-@pytest.mark.parametrize("name", [name for name in SMOKE if "stored" not in name])
+@pytest.mark.parametrize("name", [name for name in SMOKE if "stored" not in name and "postgres" not in name])
 def test_runner_gives_the_exact_text_and_calls(harness, name):
     assert harness.sample(SMOKE[name])["cpu"] > 0
 
@@ -62,6 +62,12 @@ def test_commits_are_counted(harness, needs):
     if needs:
         pytest.importorskip("tests.support.postgres").programs()
     assert harness.sample(SMOKE[f"nessi_stores stored {needs}".strip()])["commits"] in (2, 3)
+
+
+@pytest.mark.postgres
+def test_a_conversation_is_reopened_on_postgres(harness):
+    pytest.importorskip("tests.support.postgres").programs()
+    assert harness.sample(SMOKE["nessi_reopened:compacted reopened postgres"])["cpu"] > 0
 
 
 def test_a_client_that_drops_the_history_fails(harness):

@@ -11,6 +11,8 @@ from .langchain import Runner as Plain
 
 
 class Runner(Plain):
+    stored = None
+
     async def open(self):
         self.stack = AsyncExitStack()
         if self.setup.postgres:
@@ -24,5 +26,10 @@ class Runner(Plain):
         await saver.setup()
         await super().open(saver)
 
+    async def store(self, history):
+        self.stored = "long"
+        config = {"configurable": {"thread_id": self.stored}}
+        await self.graph.aupdate_state(config, {"messages": self.prepare(history)}, as_node="model")
+
     async def run(self, messages, on_text):
-        await super().run(messages, on_text, durability="sync", thread_id=uuid4().hex)
+        await super().run(messages, on_text, durability="sync", thread_id=self.stored or uuid4().hex)
