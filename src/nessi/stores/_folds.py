@@ -49,11 +49,11 @@ class Folds:
 
 
 def _weight_of(conversation: Conversation) -> int:
-    """About the memory that it holds. Its text counts twice, as Python widens strings, and once for each encoder."""
+    """About the memory that it holds. Text counts once for each encoder, and thrice since Python may widen it."""
     ids = len(conversation.call_ids) + len(conversation.forgotten_loops) + len(conversation.steering_ids)
     return (
         _OVERHEAD
-        + conversation.size * (2 + len(conversation.memo))
+        + conversation.size * (3 + len(conversation.memo))
         + _RECORD_OVERHEAD * (conversation.length - conversation.first_position)
         + _MESSAGE_OVERHEAD * (len(conversation.messages) - conversation.forgotten)
         + _ID_OVERHEAD * ids

@@ -7,6 +7,7 @@ can lose commits, and a Postgres socket would have two readers.
 
 import asyncio
 import atexit
+import contextvars
 import os
 import threading
 import time
@@ -25,6 +26,7 @@ _IDLE_SECONDS = 60  # for the last connection
 _SURPLUS_SECONDS = 5  # for the others, which another process may be waiting for
 _REFUSED_SECONDS = 1
 _EXIT_SECONDS = 2
+_NO_CONTEXT = contextvars.Context()  # a cancelled timer keeps its context, and with that a whole conversation
 
 
 class _Closable(Protocol):
@@ -75,7 +77,7 @@ class Workers(Generic[C]):
                     self._threads.append(_Thread(self))
             self._callers += 1
             self._jobs.put(_Job(work, writes, future))
-        timer = loop.call_later(seconds, _time_out, future)
+        timer = loop.call_later(seconds, _time_out, future, context=_NO_CONTEXT.copy())
         try:
             return await future
         finally:
