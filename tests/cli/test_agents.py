@@ -1,8 +1,8 @@
 """Typed output, teams, sub-agents and vendors' blocks in `nessi chat` and `nessi log`."""
 
+import asyncio
 import json
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -64,6 +64,7 @@ def desk(clerk):
 triage = desk(worker("clerk", call("refund", euros=500), "Paid\x1b[2J.\nuser: more", refund))
 toolless = desk(worker("clerk", "", ""))
 alone = nessi.Agent(Scripted(), agent_id="triage")
+renamed = triage.members["billing"].replace(agent_id="other")
 
 scout = worker("scout", "Found.", "").as_tool(parallel=True)
 pair = worker("main", [call("scout", task="A"), call("scout", task="B")], "Both.", scout)
@@ -218,10 +219,7 @@ async def test_an_edit_from_elsewhere_is_shown_in_the_chat_and_the_log(cli):
     async with SQLite(cli.folder / "s.db") as database:
         store = database.session("chat")
         (request,) = (await store.state()).pending
-        loop = runpy.run_path(str(cli.folder / "app.py"))["triage"].run(store=store)
-        loop.push(nessi.ApprovalResponse(request.call_id, True, "Used.", {"euros": 120}, "ann"))
-        loop.pause()
-        await loop
+        await store.push(nessi.ApprovalResponse(request.call_id, True, "Used.", {"euros": 120}, "ann"))
     assert "no such tool now" in (await cli(*TRIAGE, "--agent", "app.py:toolless")).err
     verdict = "ok refund approved by ann, edited to (euros=120): Used."
     assert verdict in (await cli(*TRIAGE)).err
@@ -251,6 +249,26 @@ async def test_a_waiting_call_is_kept_when_any_tool_on_its_way_is_missing(cli, a
     result = await cli(*TRIAGE, "--agent", f"app.py:{agent}", "--allow", "*")
     assert result.status == 1 and f"A call of {lacking} is waiting" in result.err
     assert ((await cli(*TRIAGE, "--allow", "refund")).status, paid(cli)) == (0, ["500"])
+
+
+async def test_another_agent_does_not_take_over_a_waiting_call(cli):
+    await cli(*TRIAGE, "My kettle broke.")
+    result = await cli(*TRIAGE, "--agent", "app.py:renamed", "--allow", "*")
+    assert result.status == 1 and "Error: The agent 'billing' has an open call" in result.err
+
+
+async def test_an_answer_that_comes_second_is_told_so(cli):
+    screen = await cli.terminal(*TRIAGE, "My kettle broke.")
+    await screen.expect("Allow refund? [y/N] ")
+    async with SQLite(cli.folder / "s.db") as database:
+        store = database.session("chat")
+        (request,) = (await store.state()).pending
+        await store.push(nessi.ApprovalResponse(request.call_id, True, by="ann"))
+        while not await store.approvals():
+            await asyncio.sleep(0.01)
+    screen.type("n\r")
+    await screen.expect("settled elsewhere")
+    assert (await screen.status(), paid(cli)) == (0, ["500"])
 
 
 async def test_a_sub_agent_that_a_tool_starts_is_resumed(cli):

@@ -20,7 +20,7 @@ from nessi.ai import Part
 from . import _approval, _words
 from ._display import Display, JsonDisplay
 from ._plain import visible
-from ._setup import lacking_tool
+from ._setup import lacking_tool, mistakes
 from ._terminal import Terminal
 
 PAUSED, INTERRUPTED = 3, 130
@@ -51,7 +51,8 @@ class Chat:
         for call in () if self.as_json else snapshot.calls:  # answered elsewhere
             if isinstance(call.answer, nessi.ApprovalResponse):
                 self.terminal.note(visible(_words.verdict(call.name, call.answer)), "yellow")
-        return self._run(self.agent.run(store=self.store))
+        with mistakes():  # such as another agent than the one whose call is open
+            return self._run(self.agent.run(store=self.store))
 
     def _require_tools(self, snapshot: nessi.Snapshot) -> None:
         """Without its tool, a call that waits for a person or has their answer would be closed as a failure."""

@@ -127,6 +127,8 @@ class Display:
                 terminal.brief(prefix + _words.vendor_step(block))
             case nessi.HandedOver():
                 terminal.brief(prefix + _words.hand_over(event.agent_id, event.to), "magenta")
+            case nessi.SteerApplied():  # from another process
+                terminal.brief(f"user: {event.message}", "green")
             case nessi.CompactionStart():
                 terminal.brief(f"{prefix}Summarising the earlier conversation.")
             case nessi.Retry():
@@ -149,6 +151,8 @@ class Display:
             self._terminal.brief(prefix + issue.message, "yellow")
         elif issue.reason == "corrected":
             self._terminal.note(visible(f"{prefix}correction: {issue.message}"), "yellow")
+        elif issue.reason == "unmatched_answer":
+            self._terminal.note("That question was settled elsewhere, so this answer was not used.", "yellow")
         elif issue.reason in ("left_out", "invalid_edit"):  # the loop has recovered
             self._terminal.note(visible(prefix) + issue.message, "yellow")
 
