@@ -77,12 +77,16 @@ async def test_the_history_comes_in_pages(database):
         await store.import_messages([nessi.UserMessage("Old")])
         for text in "abcde":
             await agent.run(text, store=store, loop_id=text)
-        pages = [
-            await client.get(f"conversations/c?limit=2{before}") for before in ("", "&before=d", "&before=b")
-        ]
-        for query in ("limit=0", "limit=x", "limit=1001"):
+        pages = [await client.get("conversations/c?limit=2")]
+        while pages[-1]["more"]:
+            pages.append(await client.get(f"conversations/c?limit=2&before={pages[-1]['earlier']}"))
+        first, *_ = await client.get("ai-sdk/c/messages?limit=2")
+        older = await client.get(f"ai-sdk/c/messages?limit=2&before={first['metadata']['earlier']}")
+        assert [message["id"] for message in older] == ["b", "b/assistant", "c", "c/assistant"]
+        for before in range(25):  # one that no page gave does no harm
+            assert await client.status("GET", f"conversations/c?before={before}") == 200
+        for query in ("limit=0", "limit=x", "limit=1001", "before=z"):
             assert await client.status("GET", f"conversations/c?{query}") == 400
-        assert await client.status("GET", "conversations/c?before=z") == 409
     assert [
         ("".join(x["loopId"] for x in page["loops"]), page["more"], len(page["imported"])) for page in pages
     ] == [("de", True, 0), ("bc", True, 0), ("a", False, 1)]

@@ -88,12 +88,11 @@ async def serve(run: ui.RunAgentInput, conversation: Conversation) -> AsyncItera
 
 
 async def _enough_history(run: ui.RunAgentInput, conversation: Conversation) -> History:
-    """The latest loop is enough for a client that is up to date."""
-    history = await conversation.latest()
-    reply = next((each for each in reversed(run.messages) if isinstance(each, ui.AssistantMessage)), None)
-    if history.more and not (reply and reply.id.startswith(f"{history.stored.loop_id}/")):
-        return await _history.read(conversation.store, None)
-    return history
+    """Back to the client's last reply, which for one that is up to date is in the latest loop."""
+    reply = next((each.id for each in reversed(run.messages) if isinstance(each, ui.AssistantMessage)), "")
+    return await _history.read_until(
+        conversation.store, lambda each: each.loop(reply.rpartition("/assistant/")[0])
+    )
 
 
 def _last_user_messages(run: ui.RunAgentInput, history: History) -> list[ui.UserMessage]:

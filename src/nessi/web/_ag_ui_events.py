@@ -202,7 +202,7 @@ _SHUT_DOWN = ui.RunErrorEvent(message="The server is shutting down. Run again to
 def messages_of(history: History, result_ids: Mapping[str, str] = {}) -> Iterator[ui.Message]:
     """`result_ids` are the ids that the client has given to its own tools' results."""
     for loop_id, messages in [
-        ("imported", history.imported),
+        ("imported", history.stored.imported),
         *((x.loop_id, x.messages) for x in history.loops),
         *([(history.live.loop_id, [history.input])] if history.live and history.input else ()),
     ]:

@@ -56,13 +56,15 @@ async def resume(conversation: Conversation) -> Response:
     return Response(status_code=204)
 
 
-async def messages(conversation: Conversation, limit: int, before: str | None) -> list[dict[str, object]]:
-    history = await _history.read(conversation.store, None if before else limit)
-    if before:
-        if not (loop := history.begun_by(before)):
-            raise HTTPException(409, _history.GONE)
-        history = await _history.read(conversation.store, limit, loop.loop_id)
-    return await ui_messages(history, conversation)
+async def messages(conversation: Conversation, limit: int, before: int | None) -> list[dict[str, object]]:
+    found = await ui_messages(
+        history := await _history.read(conversation.store, limit, before),
+        conversation,
+        is_latest=before is None,
+    )
+    if found and history.more:
+        found[0]["metadata"] = {"earlier": history.stored.earlier}
+    return found
 
 
 def _response(translator: Translator, conversation: Conversation, live: Live) -> Response:
@@ -76,14 +78,13 @@ async def _send(chat: Chat, conversation: Conversation, history: History) -> Liv
     """The client's `stop()` only hangs up, so a loop that still runs gives way."""
     regenerates = chat.trigger == "regenerate-message"
     said = [message for message in chat.messages if message.role == "user"]
+    if redoes := bool(said) and (regenerates or chat.message_id == said[-1].id):
+        history = await _history.read_until(conversation.store, lambda each: each.begun_by(said[-1].id))
     while regenerates and said and said[-1].id in history.steering_ids:
         said.pop()
     if not said:
         raise HTTPException(400, "There is no message of the user.")
     id, input = checked_message_id(said[-1].id), _input(said[-1].parts)
-    redoes = regenerates or chat.message_id == id
-    if redoes and not history.begun_by(id):
-        history = await _history.read(conversation.store, None)
     if not (loop := history.begun_by(id)):
         if answers := _answers([part for x in chat.messages[-2:-1] for part in x.parts], history.stored):
             await conversation.settle(answers, history.stored)

@@ -305,12 +305,14 @@ class Translator:
         return self._metadata | {"reason": reason, "waitingFor": waiting}
 
 
-async def ui_messages(history: History, conversation: Conversation) -> list[dict[str, object]]:
+async def ui_messages(
+    history: History, conversation: Conversation, *, is_latest: bool
+) -> list[dict[str, object]]:
     """For the client's initial `messages`."""
     found: list[dict[str, object]] = []
     stored = history.stored
     for id, messages, loop in [
-        *_imported(history.imported),
+        *_imported(stored.imported),
         *((x.loop_id, x.messages, x) for x in history.loops),
     ]:
         if messages and isinstance(input := messages[0], nessi.UserMessage):
@@ -323,7 +325,7 @@ async def ui_messages(history: History, conversation: Conversation) -> list[dict
             found.append({"id": message_id(id), "role": "user", "parts": said})
         translator = Translator(conversation)
         translator.start(id)
-        pending, calls = (stored.pending, stored.calls) if id == stored.loop_id else ([], [])
+        pending, calls = (stored.pending, stored.calls) if is_latest and id == stored.loop_id else ([], [])
         begun = [
             nessi.ToolExecutionStart(x.call_id, x.name, x.args)
             for x in calls

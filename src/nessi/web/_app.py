@@ -253,16 +253,23 @@ class App:
                 "id": each.id.removeprefix(prefix),
                 "title": (each.title or "")[:_TITLE_CHARS],
                 "updatedAt": each.updated_at,
-                "cursor": f"{each.updated_at.timestamp():.6f}",
+                "cursor": f"{each.updated_at.timestamp():.6f}_{each.id.removeprefix(prefix)}",
             }
             for each in sessions
         ]
-        return json_response(
-            [x for x in listed if not before or str(x["cursor"]) < before][: _limit(request)]
+        cursors = [str(each["cursor"]) for each in listed]
+        # The conversation that ended the last page may have been written to or deleted since.
+        start = (
+            cursors.index(before) + 1
+            if before in cursors
+            else sum(x > before for x in cursors)
+            if before
+            else 0
         )
+        return json_response(listed[start:][: _limit(request)])
 
     async def _history(self, request: Request, user: str) -> Response:
-        conversation, before = self._conversation(request, user), request.query_params.get("before")
+        conversation, before = self._conversation(request, user), _before(request)
         await conversation.existing()
         live = await conversation.local()
         running = bool(live) or await conversation.store.is_claimed()
@@ -380,8 +387,8 @@ class App:
         return await _ai_sdk.resume(self._conversation(request, user))
 
     async def _ai_sdk_messages(self, request: Request, user: str) -> Response:
-        conversation, before = self._conversation(request, user), request.query_params.get("before")
-        return json_response(await _ai_sdk.messages(conversation, _limit(request), before))
+        conversation = self._conversation(request, user)
+        return json_response(await _ai_sdk.messages(conversation, _limit(request), _before(request)))
 
 
 class _Endpoint:
@@ -419,6 +426,12 @@ async def _optional_body(request: Request, type: Any) -> Any:
 def _check_id(id: str | None, whose: str) -> None:
     if id is not None and not _ID.fullmatch(id):
         raise HTTPException(400, f"{whose} id is 1 to 128 letters, digits and _ . : -")
+
+
+def _before(request: Request) -> int | None:
+    if (before := request.query_params.get("before")) is not None and not re.fullmatch("[0-9]{1,15}", before):
+        raise HTTPException(400, "before is the `earlier` of a page.")
+    return None if before is None else int(before)
 
 
 def _limit(request: Request) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -34,6 +35,10 @@ from ._tools import described, find_tool, problems_with
 
 _QUEUED_STEERING = 32
 _NOT_OPEN = "No open call waits for this {}. It may have been answered already."
+
+
+class _CallsAreOpen(Exception):
+    pass
 
 
 @dataclass
@@ -133,6 +138,9 @@ class Conversation:
                 raise SessionBusy
 
         try:
+            if loop_id is None:  # the loop can tell that no call is open, which saves a read
+                with suppress(_CallsAreOpen):
+                    return await self.start(input, None, if_pending="raise")
             return await self.start(input, loop_id, check)
         except SessionBusy:
             stored = (await self.latest()).stored
@@ -154,11 +162,11 @@ class Conversation:
         self, replaces: str, input: UserMessage | None, loop_id: str | None, *, vets: bool = False
     ) -> Live:
         """Rewind to before a loop, and begin another: with new input, or with that loop's."""
-        history = await self.latest()
-        if loop_id is not None and loop_id == history.stored.loop_id != replaces:  # it was sent twice
+        if (
+            loop_id is not None and loop_id == (await self.latest()).stored.loop_id != replaces
+        ):  # it was sent twice
             return await self.go_on(loop_id)
-        if not history.loop(replaces):
-            history = await _history.read(self.store, None)
+        history = await _history.read_until(self.store, lambda each: each.loop(replaces))
         if loop_id and any(type(x) is LoopStarted and x.loop_id == loop_id for x in await self.store.load(0)):
             raise HTTPException(409, "This loop's id has been used. Give the new loop another.")
         if not (loop := history.loop(replaces)):
@@ -278,7 +286,7 @@ class Conversation:
             self.hub.add(self.owner, self.key, live)
             await asyncio.shield(live.started)
         except ValueError as error:
-            raise HTTPException(400, str(error)) from None
+            raise (_CallsAreOpen() if "if_pending" in options else HTTPException(400, str(error))) from None
         if not live.loop_id:
             raise HTTPException(503, "The server is shutting down.")
         return live

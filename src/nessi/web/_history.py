@@ -6,11 +6,10 @@ Of a running loop, the store gives the part before its feed's first turn, and th
 import hashlib
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
-from starlette.exceptions import HTTPException
 
 from nessi import (
     AssistantMessage,
@@ -24,7 +23,7 @@ from nessi import (
     TurnStart,
     UserMessage,
 )
-from nessi.records import LoopStarted, Record, Replied
+from nessi.records import LoopStarted, Replied
 
 from ._live import Live
 
@@ -36,16 +35,14 @@ GONE = "That message is no longer in this conversation."
 class History:
     stored: Snapshot
     loops: list[StoredLoop]
-    more: bool
-    """There are older loops."""
     live: Live | None = None
     input: UserMessage | None = None
     """Of the live loop, unless that is in `loops`."""
     events: Sequence[Event] = ()
 
     @property
-    def imported(self) -> Sequence[Message]:
-        return () if self.more else self.stored.imported
+    def more(self) -> bool:
+        return self.stored.earlier is not None
 
     @property
     def unfinished(self) -> StoredLoop | None:
@@ -63,20 +60,25 @@ class History:
         return next((loop for loop in self.loops if loop.loop_id == loop_id), None)
 
 
-async def read(store: Store, limit: int | None = PAGE, before: str | None = None) -> History:
-    stored = await store.snapshot()
-    ids = [loop.loop_id for loop in stored.loops]
-    if before is not None and before not in ids:
-        raise HTTPException(409, GONE)
-    end = len(ids) if before is None else ids.index(before)
-    start = max(end - limit, 0) if limit else 0
-    return History(stored, stored.loops[start:end], start > 0)
+async def read(store: Store, limit: int | None = PAGE, before: int | None = None) -> History:
+    stored = await store.snapshot(limit, before)
+    return History(stored, stored.loops.copy())
+
+
+async def read_until(store: Store, is_enough: Callable[[History], object]) -> History:
+    """As many of the latest loops as it takes."""
+    limit = 1
+    while not is_enough(history := await read(store, limit)) and history.more:
+        limit *= 8
+    return history
 
 
 async def read_live(live: Live, limit: int | None = PAGE) -> History:
     """Its events are those that the feed has when this is called."""
     events = live.feed.digest.events()
     history = await read(live.store, limit)
+    if live.first_turn and not history.loop(live.loop_id):  # it has ended, and the next has begun
+        history = await read_until(live.store, lambda each: each.loop(live.loop_id))
     first = next((n for n, event in enumerate(events) if type(event) is TurnStart), len(events))
     history.live = live
     history.events = [x for n, x in enumerate(events) if n > first or type(x) is not SteerApplied]
@@ -94,15 +96,14 @@ async def read_live(live: Live, limit: int | None = PAGE) -> History:
 
 async def _replies_before(turn: TurnStart, store: Store, length: int) -> int:
     """Not always the turn's index, since a failed turn may have no message."""
-    records: Sequence[Record] = ()
-    span, start = 16, None
-    while turn.turn_index and start is None and len(records) < length:
-        records, span = await store.load(max(length - span, 0)), span * 4
-        starts = (n for n, x in enumerate(records) if type(x) is LoopStarted and x.loop_id == turn.loop_id)
-        if (start := next(starts, None)) is None and span > 4 * length:
-            break
-    replies = [record for record in records[start:] if type(record) is Replied]
-    return sum(reply.message is not None for reply in replies[: turn.turn_index])
+    after, span = length, 16
+    while turn.turn_index and after:
+        after, span = max(length - span, 0), span * 4
+        for start, record in enumerate(records := await store.load(after)):
+            if type(record) is LoopStarted and record.loop_id == turn.loop_id:
+                replies = [each for each in records[start:] if type(each) is Replied]
+                return sum(reply.message is not None for reply in replies[: turn.turn_index])
+    return 0
 
 
 def _before(turn: TurnStart, messages: Sequence[Message], replies: int) -> Sequence[Message]:
@@ -165,7 +166,8 @@ def as_json(history: History, steering: Sequence[str]) -> dict[str, object]:
         "version": version_of(stored),
         "agentId": stored.agent_id,
         "more": history.more,
-        "imported": spoken(history.imported),
+        "earlier": stored.earlier,
+        "imported": spoken(stored.imported),
         "loops": loops,
         "pending": stored.pending,
         "steering": steering,

@@ -59,7 +59,7 @@ class Live:
         """The open requests, if nothing can happen until one is answered."""
         if not self._only_waits():
             return ()
-        pending = (await self.store.state()).pending  # any worker may have taken an answer
+        pending = (await self.store.snapshot(last=1)).pending  # any worker may have taken an answer
         self._asked &= {request.call_id for request in pending}
         return pending if self._only_waits() else ()
 
@@ -212,5 +212,5 @@ class Running(Live):
         """Whoever answered while this loop was pausing has seen it run, and has left it to this worker."""
         if not self._paused_for:
             return False
-        pending = (await self.store.state()).pending
+        pending = (await self.store.snapshot(last=1)).pending
         return bool(self._paused_for - {request.call_id for request in pending})

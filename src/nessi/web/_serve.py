@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack
 
 import uvicorn
+from starlette.exceptions import HTTPException
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 
@@ -29,9 +30,13 @@ def serve(
     """Serve on loopback, behind a new token, until a signal comes. `on_ready` gets the URL and the token."""
     token = secrets.token_urlsafe(32)
 
-    def user(request: Request) -> str | None:
+    def user(request: Request) -> str:
         given = request.headers.get("authorization", "")
-        return "local" if secrets.compare_digest(given.encode(), f"Bearer {token}".encode()) else None
+        if not secrets.compare_digest(given.encode(), f"Bearer {token}".encode()):
+            raise HTTPException(
+                401, "Open the link that nessi serve printed.", {"www-authenticate": "Bearer"}
+            )
+        return "local"
 
     app = App(agent, database, user=user, may_answer=lambda *_: True, origins=origins)
 
