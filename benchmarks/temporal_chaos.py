@@ -1,6 +1,6 @@
 """Conversations on Temporal while workers are killed, and what a loop costs at each step of docs/scaling.md.
 
-    python benchmarks/temporal_chaos.py [chaos] [cost]
+    python benchmarks/temporal_chaos.py [chaos] [cost] [large]
 
 Needs the `test` extra, Linux, and Temporal's and PostgreSQL's programs. It starts servers of its own, and
 exits with 1 if a conversation did not finish, a call started twice or a message was lost.
@@ -64,11 +64,16 @@ async def look() -> str:
     return "done"
 
 
+async def fetch() -> str:
+    """Return 20 MB."""
+    return os.urandom(10_000_000).hex()
+
+
 def deps(session):
     return session
 
 
-agent = nessi.Agent(Model(), tools=[work, look, nessi.tool(name="pay", needs_approval=True)(work)])
+agent = nessi.Agent(Model(), tools=[work, look, fetch, nessi.tool(name="pay", needs_approval=True)(work)])
 
 
 async def converse(remote, db, session, tally):
@@ -195,6 +200,33 @@ async def cost(fleet, remote, db, folder, servers):
     await sqlite.aclose()
 
 
+async def large(fleet, remote, db, servers):
+    worker, numbers = await fleet.start(), itertools.count()
+    processes = [os.getpid(), worker.popen.pid, *servers.values()]
+
+    async def here():
+        return agent.run("fetch 1 0", store=db.session(f"large-{next(numbers)}"))
+
+    async def there():
+        return await remote.start("fetch 1 0", session=f"large-{next(numbers)}")
+
+    print("A loop whose tool returns 20 MB, the median of 5 (s)")
+    for way, (name, start) in itertools.product(
+        ("awaited", "iterated"), {"Postgres": here, "Temporal": there}.items()
+    ):
+        times = []
+        for _ in range(5):
+            began, cpu = time.perf_counter(), sum(map(cpu_seconds, processes))
+            loop = await start()
+            end = await loop if way == "awaited" else [event async for event in loop][-1]
+            times.append((time.perf_counter() - began, sum(map(cpu_seconds, processes)) - cpu))
+            assert len(end.aggregate.turns[0].tool_calls[0].result) == 20_000_000
+        wall, cpu = map(statistics.median, zip(*times, strict=True))
+        print(f"  {name:9} {way:9} wall {wall:5.2f}   CPU of all processes {cpu:5.2f}")
+    peak = Path(f"/proc/{worker.popen.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+    print(f"  the worker's peak memory: {int(peak) // 1000} MB")
+
+
 async def main(options):
     from temporalio.client import Client
 
@@ -209,8 +241,11 @@ async def main(options):
                 remote = nessi.temporal.RemoteAgent(
                     "agent", client=await Client.connect(server.address), db=db
                 )
+                servers = {"Postgres": pg.process.pid, "Temporal": server.popen.pid}
+                if "large" in options.parts:
+                    await large(fleet, remote, db, servers)
+                    fleet.close()
                 if "cost" in options.parts:
-                    servers = {"Postgres": pg.process.pid, "Temporal": server.popen.pid}
                     await cost(fleet, remote, db, Path(folder), servers)
                     fleet.close()
                 if "chaos" in options.parts:
@@ -221,12 +256,12 @@ async def main(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["cost", "chaos"], metavar="chaos|cost")
+    parser.add_argument("parts", nargs="*", default=["large", "cost", "chaos"], metavar="chaos|cost|large")
     parser.add_argument("--conversations", type=int, default=500)
     parser.add_argument("--workers", type=int, default=3)
     parser.add_argument("--kill-every", type=float, default=3, metavar="SECONDS")
     parser.add_argument("--arrivals", type=float, default=10, help="new conversations a second")
     options = parser.parse_args()
-    if set(options.parts) - {"chaos", "cost"}:
-        parser.error("the parts are chaos and cost")
+    if set(options.parts) - {"chaos", "cost", "large"}:
+        parser.error("the parts are chaos, cost and large")
     sys.exit(not asyncio.run(main(options)))

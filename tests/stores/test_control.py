@@ -157,6 +157,7 @@ async def test_steering_waits_across_a_pause(store):
     assert list((await loop).undelivered) == []
     await store.steer("During")
     assert await store.push(ApprovalResponse("c2", True))
+    assert [each.reason for each in await store.loops()] == ["paused"]
     assert (await agent.run(store=store)).text == "Re: During"
     assert await said(store) == ["Hi", "Before", "During"]
 
@@ -313,6 +314,18 @@ async def test_a_loop_of_the_sync_api_is_reached(store):
     assert await store.push(ApprovalResponse("c1", True))
     assert (await collect(events))[-1].text == "Re: Quickly"
     await thread
+
+
+async def test_a_loop_id_keeps_control_from_any_other_loop(store):
+    gate = Gate()
+    loop = await running(agent_of(call("wait"), tools=[gate.wait]), store, gate, loop_id="this")
+    with pytest.raises(RuntimeError, match="has ended"):
+        await store.steer("Hello?", loop_id="other")
+    await store.abort(loop_id="other")
+    await store.abort(loop_id="other", wait=False)
+    await store.pause(loop_id="this", wait=False)
+    gate.open.set()
+    assert ((await loop).reason, await results(store)) == ("paused", {"c1": "waited"})
 
 
 async def test_a_rewind_takes_what_waits(store):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import nessi
 from nessi.ai import WritingProvider
+from nessi.testing import Scripted
 
 
 def scene():
@@ -58,4 +59,19 @@ def deps(session):
     return session
 
 
-agent = nessi.Agent(Model(), tools=[work, block, nessi.tool(name="pay", needs_approval=True)(work)])
+pay = nessi.tool(name="pay", needs_approval=True)(work)
+
+
+def delegating(name, tool, **args):
+    def reply(request):
+        return "Done" if len(request.messages) > 1 else Scripted.call(tool.name, **args)
+
+    return nessi.Agent(Scripted(reply, repeat=True), agent_id=name, tools=[tool])
+
+
+async def delegate(ctx: nessi.ToolContext) -> str:
+    """Have the payment made two levels down."""
+    return (await ctx.run(delegating("middle", delegating("inner", pay).as_tool(), task="Pay"), "Pay")).text
+
+
+agent = nessi.Agent(Model(), tools=[work, block, pay, nessi.tool(idempotent=True)(delegate)])

@@ -174,6 +174,42 @@ async def test_approval_after_every_worker_was_replaced(fleet, agent, scene, cli
     assert (scene.notes, await results(db.session(name))) == (["tool"], {"c1": f"worked for {name}"})
 
 
+async def test_an_approval_two_levels_down_is_answered_for_a_new_worker(
+    fleet, agent, scene, client, db, name
+):
+    scene.release("tool")
+    first = await fleet.start()
+    [request] = (await (await agent.start("delegate", session=name))).pending
+    assert (request.name, request.agent_id, len(request.via), scene.notes) == ("pay", "inner", 2, [])
+    first.kill()
+    loop = await RemoteAgent(name, client=client, db=db).attach(name)
+    assert await loop.push(nessi.ApprovalResponse(request.call_id, True, by="ann"))
+    fleet.spawn()
+    assert (await loop).reason == "stop"
+    assert (scene.notes, await results(db.session(name))) == (["tool"], {"c1": "Done"})
+    assert [each.answer.by for each in await db.session(name).approvals()] == ["ann"]
+
+
+async def test_the_store_alone_controls_a_loop_on_a_worker(fleet, agent, scene, db, name):
+    await fleet.start()
+    loop = await agent.start("work", session=name)
+    await until(lambda: scene.notes)
+    await db.session(name).steer("unheard")
+    await db.session(name).abort()
+    end = await loop
+    assert (end.reason, list(end.undelivered)) == ("aborted", ["unheard"])
+
+
+async def test_a_pause_that_has_returned_comes_before_the_next_request(fleet, agent, scene, name):
+    await fleet.start()
+    loop = await agent.start("work", session=name)
+    await until(lambda: scene.notes)
+    await loop.pause()
+    scene.release("tool")
+    assert (await loop).reason == "paused"
+    assert (await (await agent.start(session=name))).reason == "stop"
+
+
 async def test_a_frozen_worker_that_wakes_changes_nothing(fleet, agent, scene, db, name):
     first = await fleet.start()
     loop = await agent.start("stream", session=name)

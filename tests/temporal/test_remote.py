@@ -65,6 +65,16 @@ async def last(events):
     return [event async for event in events][-1]
 
 
+async def _until_call(events):
+    while (event := await anext(events)).type != "tool_execution_start":
+        yield event
+    yield event
+
+
+def texts(events):
+    return "".join(event.delta for event in events if event.type == "block_delta")
+
+
 async def history_of(client, session):
     handle = client.get_workflow_handle(f"nessi:{session}")
     await handle.result()
@@ -85,10 +95,13 @@ async def test_early_and_late_followers_see_the_events_of_a_local_loop(serve, na
     agent = await serve(agent_of(*script, tools=[gate.wait]))
     early = asyncio.create_task(collect(await agent.start("Hi", session=name)))
     await gate.reached.wait()
-    late = asyncio.create_task(collect(await agent.attach(name)))
+    late = aiter(await agent.attach(name))
+    seen = [event async for event in _until_call(late)]
     gate.open.set()
-    assert await early == await late
-    assert story(await early) == story(await collect(agent_of(*script, tools=[gate.wait]).run("Hi")))
+    seen += [event async for event in late]
+    assert story(seen) == story(await collect(agent_of(*script, tools=[gate.wait]).run("Hi")))
+    for events in (await early, await collect(await agent.attach(name))):
+        assert (texts(events), story(events, blocks=False)) == (texts(seen), story(seen, blocks=False))
 
 
 async def test_a_follower_answers_each_request_once(serve, name, db):
@@ -576,3 +589,104 @@ async def test_odd_values_hold_up_no_loop(serve, name, db):
             await loop.steer(text, id=id)
     await loop.push(nessi.ApprovalResponse("c2", True))
     assert (await collect(loop))[-1].text == "Done"
+
+
+class Receipt(pydantic.BaseModel):
+    order: int
+
+    @pydantic.field_validator("order")
+    @classmethod
+    def is_not_zero(cls, order):
+        assert order, "must not be zero"
+        return order
+
+
+async def test_a_typed_output_streams_and_passes_the_check_of_the_workers_agent(serve, name):
+    def known(ctx, receipt):
+        return None if receipt.order == 17 else "There is no such order."
+
+    replies = ('{"order": 0}', '{"order": 5}', '{"order": 17}')
+    agent = await serve(agent_of(*replies, output=Receipt, check=known, output_retries=2))
+    events = [event async for event in await agent.start("Hi", session=name, output=Receipt)]
+    assert events[-1].output == Receipt(order=17)
+    assert [each.partial for each in events if each.type == "output_delta"][-1] == {"order": 17}
+    assert (await (await agent.attach(name))).output == {"order": 17}
+    assert (await (await agent.attach(name, output=Receipt))).output == Receipt(order=17)
+
+
+async def test_structured_gives_a_value_or_says_why_not(serve, name):
+    model = Scripted(
+        '{"order": 17}', "No.", '{"order": 4}', "No.", "No!", '{"order": 0}', native_formats=True
+    )
+    agent = await serve(nessi.Agent(model))
+    for order, mode in ((17, "native"), (4, "repair")):
+        result = await agent.structured("Hi", session=name, output=Receipt, output_name="receipt")
+        assert (result.output, result.meta.mode) == (Receipt(order=order), mode)
+    assert model.requests[0].response_format.name == "receipt"
+    for cause in ("invalid", "must not be zero"):
+        with pytest.raises(nessi.StructuredOutputError, match=cause) as raised:
+            await agent.structured("Hi", session=name, output=Receipt)
+        assert raised.value.code == "invalid_output"
+
+
+async def test_a_loop_keeps_its_output_across_a_long_pause(serve, name, client, db):
+    agent = await serve(agent_of(call("pay"), call("submit_result", "c2", order=17), tools=[pay]))
+    loop = await agent.start("Hi", session=name, output=Receipt)
+    await loop
+    await loop.pause()
+    await loop
+    await expire(db, name, client)
+    assert await (await agent.attach(name)).push(nessi.ApprovalResponse("c1", True))
+    assert (await loop).output == Receipt(order=17)
+
+
+async def test_steering_waits_across_a_pause_and_for_a_queued_loop(serve, name, db):
+    gate = Gate()
+    agent = await serve(agent_of(call("wait"), echo, echo, tools=[gate.wait]))
+    first = await agent.start("One", session=name)
+    await gate.reached.wait()
+    await first.steer("Before")
+    await first.pause()
+    gate.open.set()
+    assert list((await first).undelivered) == []
+    await first.steer("During")
+    async with db.session(name).claim():
+        await agent.start(session=name)
+        second = await agent.start("Two", session=name)
+        await second.steer("Queued")
+    assert (await second).text == "Re: Queued"
+    assert await said(db, name) == ["One", "Before", "During", "Two", "Queued"]
+
+
+async def test_a_waiting_loop_that_the_store_has_aborted_reads_as_aborted(serve, name, db):
+    loop = await (await serve(agent_of(call("pay"), tools=[pay]))).start("Hi", session=name)
+    await loop
+    await db.session(name).abort()
+    assert (await loop).reason == "aborted"
+
+
+async def test_what_the_first_release_left_in_its_tables_goes_on(serve, name, db):
+    local = agent_of(call("pay"), echo, tools=[pay])
+    await local.run("Hi", store=db.session(name), loop_id="old")
+    agent = await serve(local)
+    ticket = {
+        "state": "open",
+        "version": 5,
+        "since": 5,
+        "run": 2,
+        "tries": 0,
+        "input_hash": None,
+        "answers": [{"type": "approval_response", "callId": "c1", "approved": True}],
+        "steering": [{"text": "Quickly", "id": "s1"}],
+        "if_pending": "close",
+        "pause": False,
+        "abort": False,
+    }
+    await db.query(
+        "INSERT INTO nessi_temporal_tickets (session, loop_id, version, state, ticket, stored_as) "
+        "VALUES ($1::text, 'old', 5, 'open', $2, $1)",
+        name,
+        json.dumps(ticket),
+    )
+    assert (await (await agent.start(session=name))).text == "Re: Quickly"
+    assert await results(db.session(name)) == {"c1": "paid"}

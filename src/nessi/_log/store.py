@@ -58,24 +58,27 @@ class Store(ABC):
         """Equal for store objects that stand for the same conversation."""
         return id(self)
 
-    async def steer(self, text: str, id: str | None = None) -> None:
+    async def steer(self, text: str, id: str | None = None, *, loop_id: str | None = None) -> None:
         """Add a user message before the loop's next model request, also after a pause or a crash.
 
-        Raises `RuntimeError` if the loop has ended.
+        Raises `RuntimeError` if the loop has ended, or is another than `loop_id`.
         """
-        await _above("remote").Sender(self).steer(text, id)
+        await _above("remote").Sender(self, loop_id).steer(text, id)
 
     async def push(self, answer: Answer) -> bool:
         """Answer an open request, or give False. A running loop goes on, and a paused one uses it when resumed."""
         return bool(await _above("remote").Sender(self).push(answer))
 
-    async def pause(self) -> None:
+    async def pause(self, *, loop_id: str | None = None, wait: bool = True) -> None:
         """Have the running loop start nothing new, and wait until it has ended."""
-        await _above("remote").Sender(self).stop("pause")
+        await _above("remote").Sender(self, loop_id).stop("pause", wait)
 
-    async def abort(self) -> None:
-        """End the loop for good, whether it runs or could be resumed, and wait until that is stored."""
-        await _above("remote").Sender(self).stop("abort")
+    async def abort(self, *, loop_id: str | None = None, wait: bool = True) -> None:
+        """End the loop for good, whether it runs or could be resumed, and wait until that is stored.
+
+        Without `wait`, it only tells a running loop.
+        """
+        await _above("remote").Sender(self, loop_id).stop("abort", wait)
 
     def follow(self) -> AsyncGenerator[Event, None]:
         """The running loop's `loop_start`, its turn so far, and then its events up to `loop_end`."""

@@ -42,7 +42,7 @@ _subscriptions: dict[Hashable, "_Subscription"] = {}
 
 
 async def follow(store: Store) -> AsyncGenerator[Event, None]:
-    key, subscription = (store.key, asyncio.get_running_loop()), None
+    key, subscription = (store.key, store.keeps_events, asyncio.get_running_loop()), None
     while holder_of(store.key) and not desk_of(store):  # it is still reading the log
         await asyncio.sleep(0.001)
     if not (desk_of(store) or key in _subscriptions or await is_running(store, store.mailbox(INBOX))):

@@ -31,8 +31,10 @@ _ENDED = "This loop has ended. Send the message as the input of a new one."
 
 
 class Sender:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, only: str | None = None) -> None:
         self._store = store
+        self._only = only
+        """The one loop that is meant, if not whichever runs."""
         self._inbox = store.mailbox(INBOX)
         self._journal = Journal.of(store)
         self._tokens: set[str | None] = set()
@@ -66,18 +68,39 @@ class Sender:
         finally:
             self._leave()
 
-    async def stop(self, kind: Literal["pause", "abort"]) -> None:
+    async def stop(self, kind: Literal["pause", "abort"], wait: bool) -> None:
         try:
+            if not wait:
+                return await self._ask_to_stop(kind)
             for pause in _pauses():
                 with suppress(SessionBusy, StoreConflict):
                     loop_id = await self._stop_running(kind)
-                    if kind == "abort" and loop_id:
+                    if kind == "abort" and loop_id and self._is_meant(loop_id):
                         await self._abort_stored(loop_id)
-                    return
+                    break
                 await self._is_running()  # which raises again if the loop is out of reach
                 await asyncio.sleep(pause)
         finally:
             self._leave()
+        return None
+
+    def _is_meant(self, loop_id: str | None) -> bool:
+        return self._only in (None, loop_id)
+
+    async def _ask_to_stop(self, kind: Literal["pause", "abort"]) -> None:
+        if desk := self._desk:
+            if self._is_meant(desk.loop_id):
+                desk.stop(kind)
+        elif await self._is_running():
+            loop_id = self._only or await self._latest_id()
+            number = await self._post(new_id(), Order(kind, new_id(), loop_id)) or 0
+            for pause in _pauses(_MOMENT):  # a letter that came too late must not stop the next run
+                latest = (await self._read()).latest
+                if (latest and latest.reason is None) or not await self._holds(number):
+                    break
+                if not await self._is_running():
+                    await self._inbox.remove([number])
+                await asyncio.sleep(pause)
 
     async def _loop_to_steer(self, message: Steer) -> str | None:
         """None if the message is in the history already."""
@@ -86,13 +109,18 @@ class Sender:
             latest, desk = conversation.latest, self._desk
             if message.id in conversation.steering_ids:
                 return None
-            if desk and desk.takes_input and not desk.control.is_closed:
+            if desk and desk.takes_input and self._is_meant(desk.loop_id) and not desk.control.is_closed:
                 known = conversation.loops.get(desk.loop_id)
                 if not known or (known is latest and not known.final):
                     return desk.loop_id
-            if latest and (_goes_on(latest) or (is_running and not desk and not latest.final)):
+            may_have_resumed = is_running and not desk and not self._only
+            if (
+                latest
+                and self._is_meant(latest.id)
+                and (_goes_on(latest) or (may_have_resumed and not latest.final))
+            ):
                 return latest.id
-            if not is_running or desk:
+            if not may_have_resumed:
                 break
             await asyncio.sleep(pause)  # a loop has the claim, and may be about to store its input
         raise RuntimeError(_ENDED)
@@ -141,13 +169,20 @@ class Sender:
     async def _store_answer(self, order: Order) -> None:
         conversation, answer = self._journal.conversation, order.answer
         if answer and (found := conversation.request_for(answer)) and not _needs_hooks(found[1]):
-            await self._journal.write(nested(found[0], Answered(found[1].call.id, answer, order.token)))
+            # Any record makes a loop count as running, so its end is repeated.
+            was = conversation.latest.reason if conversation.latest else None
+            ends = [LoopEnded("cancelled" if was == "aborted" else was)] if was else []
+            await self._journal.write(
+                nested(found[0], Answered(found[1].call.id, answer, order.token)), *ends
+            )
             self._tokens.add(order.token)
 
     async def _stop_running(self, kind: Literal["pause", "abort"]) -> str | None:
         """Gives the loop that is left to end, if any."""
         for pause in _pauses():
             holder, desk = holder_of(self._store.key), self._desk
+            if desk and not self._is_meant(desk.loop_id):
+                return None
             if holder and desk:
                 desk.stop(kind)
                 if serving.get() is desk or desk.is_only_entered:
@@ -165,6 +200,8 @@ class Sender:
         latest = (await self._read()).latest
         is_between = not latest or latest.reason is not None  # so the holder may be about to start another
         loop_id = latest.id if latest else None
+        if not self._is_meant(loop_id):
+            return None
         number = await self._post(new_id(), Order(kind, new_id(), loop_id))
         assert number
         for pause in _pauses():

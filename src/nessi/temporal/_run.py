@@ -1,15 +1,15 @@
 """One run of a loop on a worker: the ordinary loop, from its claim until it ends or pauses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, suppress
+from itertools import groupby
 
 from msgspec.structs import replace
 from temporalio import activity
 
-from .. import Aggregate, Issue, IssueEvent, Loop, LoopEnd, Steer, Store, UserMessage
-from ._poller import logger
-from ._transit import FINAL, Key, Ticket, Transit, state_after
+from .. import Aggregate, BlockDelta, Event, Issue, IssueEvent, Loop, LoopEnd, LoopStart, Store, UserMessage
+from ._tickets import FINAL, Key, Ticket, Tickets, logger, state_after
 
 _MAX_TRIES = 10
 
@@ -20,41 +20,38 @@ class TryAgain(Exception):
 
 class Run:
     def __init__(
-        self, transit: Transit, key: Key, store: Store, ticket: Ticket, input: UserMessage | None
+        self, tickets: Tickets, key: Key, store: Store, ticket: Ticket, input: UserMessage | None
     ) -> None:
         self.key = key
         self.store = store
         self.ticket = ticket
         self.input = input
-        self._transit = transit
+        self.is_native = False
+        self._tickets = tickets
         self._has_played = False
-        self._loop: Loop | None = None
-        self._pushed = 0
-        self._answered: set[str] = set()
-
-    async def steering(self, context: object) -> list[Steer]:
-        """The loop skips the ids that it has stored, so every run can be given them all."""
-        ticket = await self._read()
-        self._pass_on(ticket)  # so that no request starts once a client's `pause` or `abort` has returned
-        return ticket.steering
+        self._events: list[Event] = []
 
     async def play(self, make_loop: Callable[["Run"], Awaitable[Loop]]) -> None:
         """Afterwards the ticket is ended, or still open because something came that the loop has not seen."""
         end = await self._end_of(make_loop)
         if self.input and self._has_played:
             await self._end_superseded()
+        events, was_answered = list(_joined(self._events)), False
         while True:
-            ticket = await self._read()
-            if ticket.run != self.ticket.run:
-                raise TryAgain("Another worker has taken over.")
-            if ticket.state != "open" or ticket.since > ticket.run:  # the last write did land
-                return
-            ticket.tries = 0
-            if self._goes_on(end, ticket):
-                if await self._transit.write(self.key, ticket):
-                    return
-            elif await self._finish(self.key, ticket, end):
-                return
+            ticket = await self._own_ticket()
+            if not ticket.is_taken:  # the last write did land
+                break
+            ticket.tries, ticket.is_native = 0, self.is_native
+            for answer in ticket.answers.copy() if end.pending else ():
+                if await self.store.push(answer):
+                    ticket.answers.remove(answer)
+                    was_answered = True
+            if self._goes_on(end, ticket, was_answered):
+                if await self._tickets.write(self.key, ticket, events=events):
+                    break
+            elif await self._finish(self.key, ticket, end, events):
+                break
+        await self._tickets.ring(self.key.session)
 
     async def _end_of(self, make_loop: Callable[["Run"], Awaitable[Loop]]) -> LoopEnd:
         try:
@@ -77,102 +74,94 @@ class Run:
                 return self._failure(
                     f"The loop lost its worker or its store {_MAX_TRIES} times in a row.", "gave_up"
                 )
-            return await self._follow(loop)
+            claim.callback(asyncio.create_task(_pause_on_shutdown(loop)).cancel)
+            return await self._run(loop)
 
     async def _take(self) -> None:
         while True:
             self.ticket = await self._read()
             if self.ticket.state != "open":
                 raise TryAgain("Another worker has taken over.")
-            self.ticket.run = self.ticket.version + 1
+            self.ticket.run, self.ticket.has_news = self.ticket.version + 1, False
             self.ticket.tries += 1
-            if await self._transit.write(self.key, self.ticket):
+            if await self._tickets.write(self.key, self.ticket):
                 return
 
-    async def _follow(self, loop: Loop) -> LoopEnd:
-        # An earlier run may have stored some answers, and the loop would report each as a second one.
-        if self.ticket.answers:
-            stored = await self.store.snapshot()
-            waiting = {each.call_id for each in stored.pending}
-            waiting |= {each.call_id for each in stored.calls if each.state == "new"}
-            self._answered = {answer.call_id for answer in self.ticket.answers} - waiting
-        self._loop = loop
-        self._pass_on(self.ticket)
-        helpers = [asyncio.create_task(self._watch()), asyncio.create_task(_pause_on_shutdown(loop))]
-        try:
-            async for event in loop:
-                if isinstance(event, LoopEnd):
-                    end = event
-                elif isinstance(event, IssueEvent) and _is_database_failure(event.issue):
-                    raise TryAgain("The store failed.")
-                else:
-                    self._transit.publish(self.key, self.ticket.run, event)
-        finally:
-            for helper in helpers:
-                helper.cancel()
-        self._has_played = True
+    async def _run(self, loop: Loop) -> LoopEnd:
+        handed = []
+        with suppress(RuntimeError):  # it has ended for good, and gives the steering back
+            for message in self.ticket.steering:
+                await self.store.steer(message.text, message.id, loop_id=self.key.loop_id)
+                handed.append(message)
+        if self.ticket.pause:
+            loop.pause()
+        if self.ticket.abort:
+            loop.abort()
+        await self._tickets.ring(self.key.session)
+        async for event in loop:
+            if isinstance(event, IssueEvent) and event.issue.reason == "store":
+                raise TryAgain("The store failed.")
+            self._events.append(event)
+            while handed and type(event) is LoopStart:  # now the loop is in the log, and its inbox keeps them
+                ticket = await self._own_ticket()
+                ticket.steering = [each for each in ticket.steering if each not in handed]
+                handed = [] if await self._tickets.write(self.key, ticket) else handed
+        self._has_played, end = True, self._events.pop()
+        assert isinstance(end, LoopEnd)
         return end
 
-    async def _watch(self) -> None:
-        ticket = self.ticket
-        while True:
-            ticket = await self._transit.changed(self.key, ticket.version)
-            self._pass_on(ticket)
-
-    def _pass_on(self, ticket: Ticket) -> None:
-        assert self._loop
-        for answer in ticket.answers[self._pushed :]:
-            self._pushed += 1
-            if answer.call_id not in self._answered:
-                self._loop.push(answer)
-        if ticket.pause:
-            self._loop.pause()
-        if ticket.abort:
-            self._loop.abort()
-
-    def _goes_on(self, end: LoopEnd, ticket: Ticket) -> bool:
+    def _goes_on(self, end: LoopEnd, ticket: Ticket, was_answered: bool) -> bool:
         if end.reason in FINAL or not self._has_played:
             return False
-        if end.reason != "paused":
+        if ticket.abort or end.reason != "paused":
             return ticket.abort and not self.ticket.abort
-        return ticket.version != self.ticket.version or activity.is_worker_shutdown()
+        return not ticket.pause and (was_answered or ticket.has_news or activity.is_worker_shutdown())
 
     async def _end_superseded(self) -> None:
-        for key in await self._transit.keys(self.key.session, "waiting"):
+        for key in await self._tickets.keys(self.key.session, "waiting"):
             rewound = LoopEnd("aborted", Aggregate(), "", [], [], loop_id=key.loop_id)
             end = (await self.store.snapshot()).end_of(key.loop_id) or rewound
             while (
                 end.reason in FINAL
-                and (ticket := await self._transit.read(key))
+                and (ticket := await self._tickets.read(key))
                 and ticket.state == "waiting"
             ):
                 ticket.run = ticket.since = ticket.version + 1
-                await self._finish(key, ticket, end)
+                await self._finish(key, ticket, end, [])
 
-    async def _finish(self, key: Key, ticket: Ticket, end: LoopEnd) -> bool:
+    async def _finish(self, key: Key, ticket: Ticket, end: LoopEnd, events: list[Event]) -> bool:
         ticket.state = end.reason if ticket.pause else state_after(end)
-        if ticket.state == "waiting":  # steering stays for when the answer comes
-            end = replace(end, undelivered=[])
-        elif ticket.steering:
+        if ticket.steering and end.reason != "paused":
             stored = (await self.store.snapshot()).steering_ids
-            end = replace(end, undelivered=[each.text for each in ticket.steering if each.id not in stored])
-            ticket.steering = []
+            left = [each.text for each in ticket.steering if each.id not in stored]
+            end, ticket.steering = replace(end, undelivered=[*end.undelivered, *left]), []
         ticket.answers, ticket.pause, ticket.abort = [], False, False
-        return await self._transit.write(key, ticket, keep_input=not self._has_played, end=end)
+        return await self._tickets.write(key, ticket, keep_input=not self._has_played, events=events, end=end)
 
     async def _read(self) -> Ticket:
-        if ticket := await self._transit.read(self.key):
+        if ticket := await self._tickets.read(self.key):
             return ticket
         raise TryAgain("The loop's ticket is gone.")
 
+    async def _own_ticket(self) -> Ticket:
+        if (ticket := await self._read()).run != self.ticket.run:
+            raise TryAgain("Another worker has taken over.")
+        return ticket
+
     def _failure(self, message: str, reason: str) -> LoopEnd:
         issue = Issue("runtime_error", message, reason=reason)
-        self._transit.publish(self.key, self.ticket.run, IssueEvent(issue, loop_id=self.key.loop_id))
+        self._events.append(IssueEvent(issue, loop_id=self.key.loop_id))
         return LoopEnd("error", Aggregate(issues=[issue]), "", [], [], issue, loop_id=self.key.loop_id)
 
 
-def _is_database_failure(issue: Issue) -> bool:
-    return issue.kind == "runtime_error" and issue.reason in ("store", "steering")
+def _joined(events: list[Event]) -> Iterator[Event]:
+    """With one delta for each stretch of a block."""
+    for block_id, group in groupby(events, lambda event: type(event) is BlockDelta and event.block_id):
+        if block_id:
+            deltas = [each for each in group if type(each) is BlockDelta]
+            yield replace(deltas[0], delta="".join(each.delta for each in deltas))
+        else:
+            yield from group
 
 
 async def _pause_on_shutdown(loop: Loop) -> None:

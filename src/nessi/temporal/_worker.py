@@ -12,12 +12,11 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from .. import Agent, Credits, Loop, SessionBusy, settled
+from .. import Agent, Credits, Loop, SessionBusy, output_format, settled
 from ..stores import Postgres
 from ._client import check_setup
-from ._poller import logger
 from ._run import Run, TryAgain
-from ._transit import TICK, Key, Transit
+from ._tickets import Key, Tickets, logger
 from ._workflow import ACTIVITY, ConversationWorkflow, Job
 
 _SWEEP_EVERY = 60
@@ -59,10 +58,10 @@ class Worker:
         self._max_loops = max_loops
         self._heartbeat_timeout = heartbeat_timeout
         self._grace = grace
-        self._transit = Transit(db)
+        self._tickets = Tickets(db)
 
     async def __aenter__(self) -> Self:
-        await self._transit.register(self.name, self._heartbeat_timeout)
+        await self._tickets.register(self.name, self._heartbeat_timeout)
         worker = temporalio.worker.Worker(
             self._client,
             task_queue=self.name,
@@ -76,9 +75,7 @@ class Worker:
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
         )
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(_attempt, self._transit.flush)
-            await stack.enter_async_context(_every(TICK, self._transit.flush))
-            await stack.enter_async_context(_every(_SWEEP_EVERY, self._transit.sweep))
+            await stack.enter_async_context(_every(_SWEEP_EVERY, self._tickets.sweep))
             await stack.enter_async_context(worker)
             self._running = stack.pop_all()
         return self
@@ -92,13 +89,14 @@ class Worker:
     async def _run_loop(self, job: Job) -> None:
         key = Key(job.session, job.loop_id)
         # When Temporal counts this worker as lost, its claim must end too.
-        store = self._transit.db.session(job.session, max_stall=job.heartbeat_timeout)
+        store = self._tickets.db.session(job.session, max_stall=job.heartbeat_timeout)
+        store.keeps_events = True
         try:
             async with _every(job.heartbeat_timeout / 6, activity.heartbeat):
-                while work := await self._transit.read_work(key):
+                while work := await self._tickets.read_work(key):
                     if activity.is_worker_shutdown():
                         raise TryAgain("The worker is shutting down.")
-                    await Run(self._transit, key, store, *work).play(self._make_loop)
+                    await Run(self._tickets, key, store, *work).play(self._make_loop)
         except (TryAgain, SessionBusy) as error:
             raise ApplicationError(str(error), category=ApplicationErrorCategory.BENIGN) from None
         except Exception as error:
@@ -108,15 +106,20 @@ class Worker:
 
     async def _make_loop(self, run: Run) -> Loop:
         session, loop_id = run.key
-        return self._agent.run(
+        agent, asked = self._agent, run.ticket.output
+        own = None if agent.output is None else output_format(agent.output)
+        # The agent's own type has validators that no schema holds, and its check expects values of it.
+        other: dict[str, Any] = {"output": asked} if asked and asked.schema != (own and own.schema) else {}
+        run.is_native = (wanted := asked or own) is not None and agent.provider.supports_format(wanted)
+        return agent.run(
             run.input,
             store=run.store,
             loop_id=loop_id,
             deps=await _called(self._deps, session),
             credits=await _called(self._credits, session),
-            steering=run.steering,
             on_request="pause",
             if_pending=run.ticket.if_pending,
+            **other,
         )
 
 

@@ -1,25 +1,27 @@
-"""What travels between clients and workers, kept in Postgres so that Temporal's history holds none of it.
+"""A ticket is a loop's place in its conversation's queue, kept in Postgres so that Temporal's history holds no content.
 
-A ticket carries a loop's input, answers and steering to its worker; batches carry its events back.
-Neither is a record of the conversation, and both are swept away some minutes after the loop's end,
+It carries what a worker needs to begin. From then on the loop is controlled and followed through its store.
+Each run leaves its events behind for those who come too late. Both are swept away some minutes after the loop's end,
 or at once by a trigger when the conversation is deleted.
 Every change to a ticket is conditional on its version, which settles each race with the loop's end.
 A change can land and yet report a conflict, where its reply was lost, so each must be safe to make twice.
 """
 
-import asyncio
+import logging
+import uuid
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from .. import Answer, EndReason, Event, LoopEnd, Steer, UserMessage, from_json, to_json
+from .. import Answer, EndReason, Event, LoopEnd, Mailbox, Steer, UserMessage, from_json, to_json
+from ..ai import ResponseFormat
 from ..stores import Postgres
-from ._poller import Poller
 
-TICK = 0.05
 FINAL = ("stop", "max_turns", "aborted")
+
+logger = logging.getLogger("nessi.temporal")
 
 _KEEP = "10 minutes"
 _HAS_TABLES = "SELECT true WHERE to_regclass('nessi_temporal_events') IS NOT NULL"
@@ -63,32 +65,25 @@ WITH changed AS (
         expires_at = CASE WHEN $10::text IS NOT NULL THEN now() + interval '{_KEEP}'
             WHEN $4 <> 'open' THEN expires_at END
     WHERE session = $1 AND loop_id = $2 AND version = $3 - 1 RETURNING session, loop_id, state
+), told AS (
+    INSERT INTO nessi_temporal_events SELECT session, loop_id, $8::bigint, 1, 'open', $9::text
+    FROM changed WHERE $9 IS NOT NULL ON CONFLICT DO NOTHING
 ), ended AS (
-    INSERT INTO nessi_temporal_events SELECT session, loop_id, $8, $9, state, $10::text
-    FROM changed WHERE $10 IS NOT NULL
+    INSERT INTO nessi_temporal_events SELECT session, loop_id, $8, 2, state, $10 FROM changed WHERE $10 IS NOT NULL
 )
 SELECT true FROM changed
 """
-_NEW_TICKETS = """
-SELECT n, ticket FROM unnest($1::text[], $2::text[], $3::bigint[]) WITH ORDINALITY AS w (session, loop_id, seen, n)
-JOIN nessi_temporal_tickets USING (session, loop_id) WHERE version > seen
+_BATCHES = """
+SELECT run, position, state, convert_to(events, 'UTF8') FROM nessi_temporal_events
+WHERE session = $1 AND loop_id = $2 AND (run, position) > ($3::bigint, $4::bigint) AND (state <> 'open' OR run > $5)
+ORDER BY run, position
 """
-_NEW_BATCHES = """
-SELECT n, e.* FROM unnest($1::text[], $2::text[], $3::bigint[], $4::bigint[], $5::bool[])
-    WITH ORDINALITY AS w (session, loop_id, run, position, ends_only, n),
-LATERAL (
-    SELECT run, position, state, events FROM nessi_temporal_events
-    WHERE session = w.session AND loop_id = w.loop_id AND (run, position) > (w.run, w.position)
-        AND (state <> 'open' OR NOT ends_only)
-    ORDER BY run, position LIMIT 500
-) e ORDER BY n, e.run, e.position
-"""
-_PUBLISH = """
-INSERT INTO nessi_temporal_events (session, loop_id, run, position, events, state)
-SELECT *, 'open' FROM unnest($1::text[], $2::text[], $3::bigint[], $4::bigint[], $5::text[]) ON CONFLICT DO NOTHING
-"""
-_SWEEP = """
-WITH gone AS (DELETE FROM nessi_temporal_tickets WHERE expires_at < now() AND state <> 'waiting')
+# A loop that can go on keeps its ticket if that knows its output.
+_SWEEP = f"""
+WITH gone AS (
+    DELETE FROM nessi_temporal_tickets WHERE expires_at < now() AND state <> 'waiting'
+        AND (state IN {FINAL} OR strpos(ticket, '"output":{{') = 0)
+)
 DELETE FROM nessi_temporal_events e WHERE NOT EXISTS (
     SELECT FROM nessi_temporal_tickets t
     WHERE t.session = e.session AND t.loop_id = e.loop_id AND (expires_at IS NULL OR expires_at >= now()))
@@ -113,12 +108,24 @@ class Ticket(Struct):
     tries: int = 0
     input_hash: str | None = None
     if_pending: Literal["close", "raise"] = "close"
+    output: ResponseFormat | None = None
+    is_native: bool = False
+    """The worker's provider holds the reply to the output's schema."""
     answers: list[Answer] = []
+    """For calls that had not asked yet."""
     steering: list[Steer] = []
+    """For a loop that had not begun."""
     pause: bool = False
     abort: bool = False
+    has_news: bool = False
+    """Something has come since a worker took it."""
+
+    @property
+    def is_taken(self) -> bool:
+        return self.state == "open" and self.run >= self.since
 
     def open(self) -> None:
+        self.has_news = True
         if self.state != "open":
             self.state, self.since = "open", self.version + 1
 
@@ -132,16 +139,10 @@ class Batch(NamedTuple):
     events: Sequence[Event]
 
 
-class Transit:
+class Tickets:
     def __init__(self, db: Postgres) -> None:
         self.db = db
         self._query = partial(db.query, idempotent=True)
-        self._tickets = Poller(db, _NEW_TICKETS, 2 * TICK)
-        self._batches = Poller(db, _NEW_BATCHES, TICK)
-        self._outbox: dict[tuple[Key, int], list[Event]] = {}
-        self._flushing = asyncio.Lock()
-        self._unsent: list[tuple[str, str, int, int, str]] = []
-        self._position = 0
 
     async def register(self, agent: str, heartbeat_timeout: float) -> None:
         if not await self._query(_HAS_TABLES):  # the role may have no right to create tables
@@ -193,44 +194,28 @@ class Transit:
         *,
         input: str | None = None,
         keep_input: bool = True,
-        end: Event | None = None,
+        events: Sequence[Event] = (),
+        end: LoopEnd | None = None,
     ) -> bool:
-        """Store a ticket as changed, and with it the `end` of its run. False if someone else changed it first."""
-        if end:
-            await self.flush()
+        """Store a ticket as changed, with the `events` and `end` of its run. False if another changed it first."""
         ticket.version += 1
-        self._position += 1
         values = (*key, ticket.version, ticket.state, to_json(ticket), input)
         if ticket.version == 1:
             return bool(await self._query(_CREATE, *values, key.session.encode("unicode_escape").decode()))
-        last_batch = (ticket.run, self._position, to_json([end]) if end else None)
-        return bool(await self._query(_CHANGE, *values, keep_input, *last_batch))
+        told = to_json(events) if events else None, to_json([end]) if end else None
+        return bool(await self._query(_CHANGE, *values, keep_input, ticket.run, *told))
 
-    async def changed(self, key: Key, version: int) -> Ticket:
-        """Wait for a later version."""
-        return from_json((await self._tickets.wait(*key, version))[0][0], Ticket)
+    async def batches(self, key: Key, after: tuple[int, int], ends_until: int) -> list[Batch]:
+        """Those that follow this run and position. Up to the run `ends_until`, only the ends."""
+        rows = await self._query(_BATCHES, *key, *after, ends_until)
+        return [Batch(run, place, state, from_json(body, list[Event])) for run, place, state, body in rows]
 
-    async def batches(self, key: Key, after: tuple[int, int], ends_only: bool) -> list[Batch]:
-        """Wait for those that follow this run and position."""
-        rows = await self._batches.wait(*key, *after, ends_only)
-        return [
-            Batch(run, position, state, from_json(events, list[Event]))
-            for run, position, state, events in rows
-        ]
+    def bell(self, session: str) -> Mailbox:
+        """It rings when a run begins or ends."""
+        return self.db.session(session).mailbox("follower-temporal")
 
-    def publish(self, key: Key, run: int, event: Event) -> None:
-        """It leaves with the next `flush`, in one statement with the events of all other loops."""
-        self._outbox.setdefault((key, run), []).append(event)
-
-    async def flush(self) -> None:
-        async with self._flushing:
-            for (key, run), events in self._outbox.items():
-                self._position += 1
-                self._unsent.append((*key, run, self._position, to_json(events)))
-            self._outbox.clear()
-            if self._unsent:
-                await self._query(_PUBLISH, *map(list, zip(*self._unsent, strict=True)))
-                self._unsent.clear()
+    async def ring(self, session: str) -> None:
+        await self.bell(session).post(uuid.uuid4().hex, b"")
 
     async def sweep(self) -> None:
         await self._query(_SWEEP)
