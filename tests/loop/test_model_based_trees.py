@@ -379,9 +379,13 @@ async def read(world, loop, pending, waits, events, steered):
 
 async def run_once(world, agent, store, input, loop_id):
     before, length, charged, events, steered = await store.snapshot(), len(world.rows), world.charged, [], []
+    pending = before.pending.copy()
+    if pending and world.random.random() < 0.3:
+        with suppress(nessi.StoreError):
+            await store.push(answers(world, pending.pop())[-1])
     on_request = world.random.choice(["wait", "pause"])
     loop = agent.run(input, store=store, loop_id=loop_id, deps=world, credits=world, on_request=on_request)
-    reader = asyncio.create_task(read(world, loop, before.pending, on_request == "wait", events, steered))
+    reader = asyncio.create_task(read(world, loop, pending, on_request == "wait", events, steered))
     world.stop = world.random.choice([loop.abort, reader.cancel, reader.cancel])
     await asyncio.wait([reader], timeout=20)
     assert reader.done(), "the loop is stuck"
@@ -415,7 +419,7 @@ async def run_once(world, agent, store, input, loop_id):
     if after.loop_id == loop_id and not any(issue.reason == "store" for issue in issues):
         earlier = stored_tokens(world.rows[:length]) if before.loop_id == loop_id else 0
         assert end.aggregate.usage.total == stored_tokens(world.rows) == earlier + used
-        assert end.pending == after.pending
+        assert all(each in end.pending for each in after.pending)
     if not world.has_middleware:
         texts = "".join([*(each.text for each in after.messages if each.role == "user"), *end.undelivered])
         assert [texts.count(mark) for mark in steered] == [1] * len(steered)
