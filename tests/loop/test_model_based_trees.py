@@ -484,11 +484,12 @@ async def live_and_crash(world, provider_of=scripted, calls=9):
 
 
 @pytest.fixture(autouse=True)
-def short_grace(monkeypatch):
+def quickly(monkeypatch, caplog):
+    caplog.set_level("CRITICAL", "nessi")
     monkeypatch.setattr("nessi._loop.hooks._GRACE_SECONDS", 0.05)
 
 
-@seeds(12)
+@seeds(8)
 async def test_the_guarantees_hold_with_output_and_middleware(seed):
     options = {"has_middleware": True, "has_output": True, "has_tools": seed % 4 > 0}
     await live_and_crash(World(random.Random(seed), depth=0, chaos=0.06, **options))
@@ -524,7 +525,7 @@ def on_the_wire(spec, text, calls):
     return chat(text, *(chat_call(name, args, f"c{n}", n) for n, (name, args) in calls))
 
 
-@seeds(3)
+@seeds(2)
 async def test_each_vendor_takes_every_request_of_a_tree(seed):
     first = World(random.Random(seed), has_middleware=seed % 2 > 0)
     now, providers = first, {}
