@@ -24,11 +24,11 @@ async def look(euros: int):
 class Actor:
     """Two of one seed do the same to equal conversations if they are `in_step`, which runs no calls in parallel."""
 
-    def __init__(self, seed, in_step=False):
+    def __init__(self, seed, in_step=False, compacts=True):
         self.chance = random.Random(seed)
         self.count = 0
         self.requests = []
-        self.in_step = in_step
+        self.in_step, self.compacts = in_step, compacts
         tools = [
             nessi.tool(needs_approval=True, approver="manager", parallel=not in_step)(pay),
             confirm,
@@ -47,7 +47,7 @@ class Actor:
 
     def _is_due(self, ctx):
         self.requests.append(ctx.tokens)
-        return self.chance.random() < 0.12
+        return self.compacts and self.chance.random() < 0.12
 
     def _summary(self, ctx):
         return f"Summary {self.count}", self.chance.randint(ctx.new_from // 2, ctx.new_from)
@@ -68,7 +68,7 @@ class Actor:
         run, roll = partial(self.agent.run, store=store, on_request="pause"), chance.random()
         if view.loops and roll < 0.12:
             return await store.rewind(chance.choice(view.loops[-chance.choice([1, 2, 6]) :]).loop_id)
-        if view.messages and roll < 0.18:
+        if self.compacts and view.messages and roll < 0.18:
             return await self.agent.compact(store=store, loop_id=f"compaction-{self.count}")
         if view.messages and roll < 0.28:  # a replay, a resume, or a loop without input
             loop = run(

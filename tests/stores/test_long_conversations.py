@@ -56,11 +56,11 @@ async def outcome(actor, store, view):
 @pytest.mark.parametrize("seed", range(6))
 async def test_cached_checkpointed_and_fully_read_conversations_act_the_same(place, seed):
     chance, checkpoints = random.Random(seed), 0
-    actor, twin = Actor(seed, in_step=True), Actor(seed, in_step=True)
+    actor, twin = (Actor(seed, in_step=True, compacts=seed % 3 > 0) for _ in range(2))
     async with opened(place) as usual, opened(place) as rival, opened(place, cache_bytes=0) as cold:
         for _ in range(60):
             db = chance.choice([usual, usual, usual, rival, cold])
-            if chance.random() < 0.02:
+            if actor.compacts and chance.random() < 0.02:
                 await db.delete("a")
             whole = WholeLog(await db.session("a").load(0))
             view = await whole.snapshot()

@@ -1,4 +1,4 @@
-"""A checkpoint stands for the start of a log, without the messages that a summary has replaced.
+"""A checkpoint stands for the start of a log, with only the messages that are still sent.
 
 A fold that goes on from one gives the same state and the same requests as a fold of the whole log, for as long as
 `Conversation.suffices` says so. It is only a shortcut: any checkpoint can be ignored or deleted.
@@ -8,13 +8,16 @@ from collections.abc import Sequence
 
 import msgspec
 
-from .._base.json import Data, encode
+from .._base.json import Data
 from ..ai import Message, UserMessage
 from ..records import Compacted, LeftOut, LoopEnded, Record
 from .conversation import Conversation, LoopState
 
 _VERSION = 1  # raise it when the fold needs more, and older checkpoints are passed over
 _FORGOTTEN = UserMessage("")
+_MANY_RECORDS = 256
+_GROWTH = 1.2  # from one checkpoint to the next, so that all of them together cost linear time
+_SMALL_BYTES = 1500  # for each record or message
 
 
 class Checkpoint(Data, frozen=True, omit_defaults=False):
@@ -41,24 +44,27 @@ class Checkpoint(Data, frozen=True, omit_defaults=False):
 _checkpoints = msgspec.json.Decoder(Checkpoint)
 
 
-def due_checkpoint(conversation: Conversation) -> tuple[int, bytes] | None:
-    """Its length and its JSON, if it would spare a reader more messages than the one that the fold began with.
+def due_checkpoint(conversation: Conversation) -> Checkpoint | None:
+    """One is due after a compaction or once the log has grown by much.
 
-    It ends where the latest loop starts, so that this loop can go on. One that has ended for good and is partly
-    summarised is left behind too.
+    It ends where the latest loop starts, so that this loop can go on. One that has ended for good is left behind
+    too, if it is long or partly summarised.
     """
-    if not conversation.summaries:
+    if not conversation.summaries and conversation.length < _MANY_RECORDS:
         return None
-    end, latest, ended = conversation.summaries[-1].end, conversation.latest, None
-    if latest and not (latest.final and latest.messages_before < end and not conversation.open_calls):
-        cut = latest
-    else:
-        ended = (latest.id, latest.final) if latest and latest.final else None
-        cut = conversation.next_loop("")
-    forgotten = min(end, cut.messages_before - 1)  # the fold looks at the last message
-    if forgotten <= conversation.forgotten or not cut.position:
+    end = conversation.summaries[-1].end if conversation.summaries else 0
+    cut, ended = conversation.latest, None
+    if cut and cut.final and not conversation.open_calls:
+        is_long = conversation.length - (cut.position or 0) >= _MANY_RECORDS
+        if is_long or cut.messages_before < end:
+            ended, cut = (cut.id, cut.final), None
+    cut = cut or conversation.next_loop("")
+    forgotten = max(min(end, cut.messages_before - 1), 0)  # the fold looks at the last message
+    if not cut.position or forgotten < conversation.forgotten:
         return None
-    checkpoint = Checkpoint(
+    if not (forgotten > conversation.forgotten or _has_grown(conversation, cut.position)):
+        return None
+    return Checkpoint(
         _VERSION,
         cut.position,
         conversation.key,
@@ -75,7 +81,15 @@ def due_checkpoint(conversation: Conversation) -> tuple[int, bytes] | None:
         {id: index for id, index in conversation.steering_ids.items() if index < cut.messages_before},
         ended,
     )
-    return cut.position, encode(checkpoint)
+
+
+def _has_grown(conversation: Conversation, length: int) -> bool:
+    """Messages are read faster than their records are folded, but large ones are not worth a second copy."""
+    before, items = conversation.checkpointed, conversation.length - conversation.first_position
+    items += len(conversation.messages) - conversation.forgotten
+    return (
+        length >= max(before + _MANY_RECORDS, before * _GROWTH) and conversation.size < _SMALL_BYTES * items
+    )
 
 
 def restored(body: bytes, records: Sequence[Record]) -> Conversation | None:
@@ -88,7 +102,7 @@ def restored(body: bytes, records: Sequence[Record]) -> Conversation | None:
         return None
     conversation = Conversation()
     conversation.length, conversation.last_record = checkpoint.length, records[0]
-    conversation.first_position = checkpoint.length
+    conversation.first_position = conversation.checkpointed = checkpoint.length
     conversation.key, conversation.agent_id = checkpoint.key, checkpoint.agent_id
     conversation.forgotten, conversation.forgotten_loops = checkpoint.forgotten, checkpoint.loop_ids
     conversation.messages = [_FORGOTTEN] * checkpoint.forgotten  # so that indexes keep their meaning

@@ -151,6 +151,8 @@ class Conversation:
         self.first_position = self.forgotten = 0
         self.forgotten_loops: set[str] = set()
         """After a checkpoint: the records and messages that were not read, and the ids of their loops."""
+        self.checkpointed = 0
+        """The length of the latest checkpoint."""
         self.size = 0
         """Of the records' JSON, where the store tells it."""
         self.memo: Memo = {}
@@ -167,12 +169,12 @@ class Conversation:
 
     def suffices(self, loop_id: str | None = None, *, resumes: bool = False) -> bool:
         """Whether it has all that a loop needs: a new one, the loop `loop_id`, or with `resumes` the latest."""
-        if not self.forgotten:
+        if not self.first_position:
             return True
         if resumes and not loop_id and self.lineage:
             loop_id = self.lineage[-1].id
         return (
-            bool(self.summaries and self.summaries[-1].end >= self.forgotten)
+            (self.summaries[-1].end if self.summaries else 0) >= self.forgotten
             and bool(self.lineage or not self.forgotten_loops)
             and (loop_id in self.loops or loop_id not in self.forgotten_loops)
         )
@@ -248,12 +250,14 @@ class Conversation:
     def _apply(self, record: Record) -> None:
         # Records from before the first loop, or of a compaction run alone, count towards no loop.
         loop = self.lineage[-1] if self.lineage else LoopState("")
-        if isinstance(record, (Rewound, LoopStarted)) or (
-            isinstance(record, Compacted) and record.loop_id != loop.id
-        ):
+        if type(record) is Rewound or (type(record) is Compacted and record.loop_id != loop.id):
             loop = LoopState("")
-        self._count_time(loop, record)
-        loop.reason = loop.reason if loop.final else None
+        if self.last_record and (type(record) is LoopStarted or not loop.final):
+            if record.writer != self.last_record.writer:
+                self._running.clear()  # whatever ran has died with its writer
+            if type(record) is not LoopStarted:
+                self._count_time(loop, record.at - self.last_record.at)
+                loop.reason = None
         match record:
             case Replied():
                 self._add_reply(loop, record)
@@ -302,17 +306,14 @@ class Conversation:
                 self._rewind(self.loops[record.loop_id])
             case _:
                 assert_never(record)
-        loop.issues += record.issues
+        if record.issues:
+            loop.issues += record.issues
         self.length += 1
         self.key = self.key or record.writer
         self.last_record = record
 
-    def _count_time(self, loop: LoopState, record: Record) -> None:
-        if self.last_record is None or loop.final:
-            return
-        elapsed = max(record.at - self.last_record.at, 0) * 1000
-        if record.writer != self.last_record.writer:
-            self._running.clear()  # whatever ran has died with its writer
+    def _count_time(self, loop: LoopState, seconds: float) -> None:
+        elapsed = seconds * 1000 if seconds > 0 else 0
         loop.wall_ms += elapsed
         if not self._running <= self._waiting:
             loop.tools_ms += elapsed
@@ -420,11 +421,12 @@ class Conversation:
         self._running.clear()
         self._waiting.clear()
         self.caller_id = message.agent_id
-        self.open_calls = {
-            call.id: OpenCall(call, f"{self._key_prefix}{record.writer}-{self.length}-{position}")
-            for position, call in enumerate(message.tool_calls)
-        }
-        self.call_ids.update(self.open_calls)
+        self.open_calls, position = {}, 0
+        for block in message.content:
+            if type(block) is ToolCall:
+                key = f"{self._key_prefix}{record.writer}-{self.length}-{position}"
+                self.open_calls[block.id], position = OpenCall(block, key), position + 1
+                self.call_ids.add(block.id)
 
     def _import(self, record: Imported) -> None:
         self.messages += record.messages

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from .._base.ids import new_id
+from .._base.json import encode
 from .._errors import StoreConflict, StoreError, StoreTimeout, logger, safe_text
 from ..ai import Issue
 from ..records import Nested, Record, lowest_format
@@ -66,14 +67,18 @@ class Journal:
             self._log.store._leave_fold(self.conversation)
 
     async def close(self) -> None:
-        """Under the claim. After a new checkpoint the next loop starts from that, and so holds less."""
-        store = self._log.store
-        if self.usable and store._keeps_checkpoints and (due := due_checkpoint(self.conversation)):
+        """Under the claim. After a compaction the next loop starts from the checkpoint, and so holds less."""
+        store, conversation = self._log.store, self.conversation
+        if self.usable and store._keeps_checkpoints and (due := due_checkpoint(conversation)):
             try:
-                return await store._save_checkpoint(*due)
+                await store._save_checkpoint(due.length, encode(due))
             except StoreError as error:
                 logger.warning("Could not save a checkpoint; the next loop will try again. %s", error)
-        return self.leave_for_next_loop()
+            else:
+                conversation.checkpointed = due.length
+                if due.forgotten > conversation.forgotten:
+                    return
+        self.leave_for_next_loop()
 
     def inside(self, call_id: str, position: int) -> "Journal":
         return Journal(

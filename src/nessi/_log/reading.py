@@ -20,14 +20,16 @@ async def fold(store: "Store", loop_id: str | None = None, *, resumes: bool = Fa
     known = store._take_fold()
     if known and await read_on(store, known) is not None and known.suffices(loop_id, resumes=resumes):
         return known
-    checkpoint, records = await store._load_from_checkpoint()
+    (checkpoint, records), checkpointed = await store._load_from_checkpoint(), 0
     if checkpoint:
         known = restored(checkpoint, records)
-        if known and _extend(store, known, records) and known.suffices(loop_id, resumes=resumes):
-            return known
+        if known and _extend(store, known, records):
+            if known.suffices(loop_id, resumes=resumes):
+                return known
+            checkpointed = known.checkpointed
         records = await store.load(0)
     known = Conversation(records)
-    known.size = store._last_size
+    known.size, known.checkpointed = store._last_size, checkpointed
     return known
 
 
