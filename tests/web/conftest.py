@@ -50,3 +50,10 @@ def desk():
 def managed(refund):
     """The refund, which only a manager may approve."""
     return nessi.Tool(refund, approver="manager")
+
+
+async def page():
+    from tests.web.browser import chromium
+
+    async with chromium() as page:
+        yield page

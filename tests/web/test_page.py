@@ -1,61 +1,20 @@
-"""The page, in headless Chromium."""
+"""The page, in headless Chromium: a conversation from its first message to its deletion."""
 
 import asyncio
-import sys
-from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.async_api import async_playwright, expect
 
 import nessi
-from nessi import Agent
+from nessi import Agent, ai
 from nessi.testing import Scripted
-from tests.support.outside import ROOT, program
 from tests.support.server import Server, document
-from tests.web.harness import Dictated, process, served
+from tests.web.browser import PNG, chat, chromium, click, expect, idle, named, second_tab, send
+from tests.web.harness import Dictated, served
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=30_000)
 
-HOSTS = "MAP shop.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-OFFLINE = ["--disable-background-networking", "--no-proxy-server", f"--host-resolver-rules={HOSTS}"]
 REFUND = Scripted.call("refund", order=7)
-
-
-@asynccontextmanager
-async def chromium(**options):
-    executable, errors = program("chromium"), []
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=executable, args=OFFLINE)
-        page = await browser.new_page(**options)
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda message: "Content Security" in message.text and errors.append(message.text))
-        yield page
-        await browser.close()
-    assert errors == []
-
-
-@pytest.fixture
-async def page():
-    async with chromium() as page:
-        yield page
-
-
-@asynccontextmanager
-async def chat(page, agent, database, **options):
-    async with served(agent, database, user=lambda request: "ada", **options) as client:
-        await page.goto(client.url)
-        yield client
-
-
-async def send(page, text):
-    await page.get_by_label("Message").fill(text)
-    await page.keyboard.press("Enter")
-
-
-async def click(page, name):
-    await page.get_by_role("button", name=name, exact=True).click()
 
 
 async def test_an_answer_streams_through_a_reload_and_a_dropped_line(page, database):
@@ -119,7 +78,7 @@ async def test_steer_and_stop(page, database):
             ["Count", "one", "In German", "eins", "Faster"]
         )
         await click(page, "Use again")
-        await expect(page.get_by_label("Message")).to_have_value("Faster")
+        await expect(page.locator("#input")).to_have_value("Faster")
 
 
 async def test_stop_while_an_approval_waits(page, database, refund):
@@ -128,10 +87,11 @@ async def test_stop_while_an_approval_waits(page, database, refund):
         await expect(page.locator(".request")).to_be_visible()
         await click(page, "Stop")
         await expect(page.locator(".state")).to_have_text("not run")
-        await expect(page.locator(".request")).to_have_count(0)
+        await expect(page.locator(".outcome")).to_have_text("No longer open")
+        await expect(named(page, "Approve")).to_have_count(0)
 
 
-async def test_the_page_waits_out_a_restart_and_continues(page, database):
+async def test_after_a_restart_continue_gives_one_answer(page, database):
     model = Dictated()
     async with chat(page, Agent(model), database) as client:
         await send(page, "Count")
@@ -140,35 +100,11 @@ async def test_the_page_waits_out_a_restart_and_continues(page, database):
     async with served(
         Agent(Scripted("two")), database, urlsplit(client.url).port, user=lambda request: "ada"
     ):
-        await click(page, "Continue")
-        await expect(page.locator(".answer")).to_have_text(["one", "two"])
-
-
-CRASHING = """
-import asyncio, sys, nessi
-from tests.web.harness import Dictated, served
-
-async def main():
-    model = Dictated()
-    model.say("one")
-    async with served(nessi.Agent(model), nessi.stores.SQLite(sys.argv[1]), user=lambda request: "ada") as client:
-        print(client.url, flush=True)
-        await asyncio.Event().wait()
-
-asyncio.run(main())
-"""
-
-
-async def test_steering_that_a_crash_took_comes_back_into_the_box(page, database, tmp_path):
-    async with process(sys.executable, "-c", CRASHING, tmp_path / "web.db", cwd=ROOT) as server:
-        await page.goto((await server.stdout.readline()).decode().strip())
-        await send(page, "Count")
-        await expect(page.locator(".answer")).to_have_text("one")
-        async with page.expect_response("**/steer"):
-            await send(page, "In German")
-    await expect(page.get_by_role("status")).to_have_text("Reconnecting")
-    async with served(Agent(Scripted()), database, urlsplit(page.url).port, user=lambda request: "ada"):
-        await expect(page.get_by_label("Message")).to_have_value("In German")
+        await named(page, "Continue").dblclick(delay=50)
+        await idle(page)
+        await expect(page.locator(".answer, .note, #problem:visible")).to_have_text(["two"])
+        await page.reload()
+        await expect(page.locator(".answer, .note")).to_have_text(["two"])
 
 
 async def test_models_and_tools_text_stays_text(page, database):
@@ -203,32 +139,6 @@ async def test_models_and_tools_text_stays_text(page, database):
         assert elsewhere.connections == 0
 
 
-MARKDOWN = {
-    "```ls``` lists files": "<p><code>ls</code> lists files</p>",
-    "# a\u2028b": "<h2>a\u2028b</h2>",
-    "# A\n*b* _c_ ~~d~~ `<e>` snake_case_name 2 * 3 * 4": "<h2>A</h2><p><em>b</em> <em>c</em> <s>d</s> <code>&lt;e&gt;</code> snake_case_name 2 * 3 * 4</p>",  # noqa: E501
-    "3. a\n   - b\n\n4. c": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>',
-    "> a\r\n> **b *c***\r\n\r\n---": "<blockquote><p>a\n<strong>b <em>c</em></strong></p></blockquote><hr>",
-    "\\*a\\* **open": "<p>*a* **open</p>",
-}
-
-
-async def test_markdown(page, database):
-    render = """async (text) => {
-        const box = document.createElement("div");
-        for (const block of (await import("./page/markdown.js")).markdown(text)) box.append(block);
-        const texts = [...box.querySelectorAll("pre, th, td")].map((each) => each.textContent);
-        return { html: box.innerHTML, pieces: texts };
-    }"""
-    async with chat(page, Agent(Scripted()), database):
-        for text, html in MARKDOWN.items():
-            assert (await page.evaluate(render, text))["html"] == html
-        mixed = "| a | b |\n|---|--:|\n| 1 | x\\|y |\n\n```py\n# *still* open"
-        assert (await page.evaluate(render, mixed))["pieces"] == ["a", "b", "1", "x|y", "# *still* open"]
-        for mark in ("[", "*a ", "> ", "- ", "`", "[a](", "_a ", "**a ", " ", "a\n\n"):
-            assert (await page.evaluate(render, mark * 50_000 + "end"))["html"].count("end") == 1
-
-
 async def test_conversations_on_a_narrow_screen(database):
     agent = Agent(Scripted("A" * 300 + "\n```\n" + "B" * 300, "Two."))
     async with chromium(viewport={"width": 360, "height": 640}) as page, chat(page, agent, database):
@@ -255,7 +165,7 @@ async def test_the_token_comes_from_the_link_and_a_refused_message_is_kept(page,
         assert "default-src 'none'" in response.headers["content-security-policy"]
         await send(page, "Hi")
         await expect(page.get_by_role("alert")).to_contain_text("Sign in")
-        await expect(page.get_by_label("Message")).to_have_value("Hi")
+        await expect(page.locator("#input")).to_have_value("Hi")
         await page.goto(f"{client.url}#token=t0ken")
         await click(page, "Send")
         await expect(page.locator(".answer")).to_have_text("Hello.")
@@ -292,8 +202,207 @@ async def test_what_is_approved_and_answered_is_exact(page, database, refund):
         await send(page, "Refund it")
         await expect(page.locator(".request")).to_contain_text(f'"order": {number}')
         await click(page, "Approve")
-        await expect(page.locator(".request")).to_contain_text(r"a\u{3164}\u{e0101}b")
+        await expect(page.locator(".request").nth(1)).to_contain_text(r"a\u{3164}\u{e0101}b")
         await page.get_by_label("Result").fill(str(number))
         await click(page, "Answer")
         await expect(page.locator(".answer")).to_have_text("Done.")
     assert model.requests[-1].messages[-1].result == number
+
+
+async def test_a_hung_model_a_token_limit_and_silence_are_said(page, database):
+    cut = ai.AssistantMessage([nessi.Text("It begins and")], stop_reason="max_tokens")
+    thought = ai.AssistantMessage([nessi.Thinking("Hm")], stop_reason="max_tokens")
+    model = Dictated(cut, thought)
+    await page.clock.install()
+    async with chat(page, Agent(model), database):
+        await send(page, "One")
+        await expect(page.locator(".note")).to_have_text(
+            "This answer was cut off at the model's token limit."
+        )
+        await idle(page)
+        await send(page, "Two")
+        await expect(page.locator(".note.bad")).to_contain_text("reached its token limit")
+        await send(page, "Three")
+        model.say("So")
+        await expect(page.locator(".answer").last).to_have_text("So")
+        await page.clock.fast_forward(16_000)
+        await expect(page.get_by_text("The model has sent nothing for")).to_be_visible()
+        model.say(" then")
+        await expect(page.get_by_text("The model has sent nothing for")).to_have_count(0)
+    async with chat(page, Agent(Scripted("", repeat=True)), database):
+        await send(page, "Four")
+        await expect(page.locator(".note")).to_contain_text("The model gave no answer.")
+
+
+async def test_a_cut_stream_is_told_in_a_users_words(page, database):
+    failure = ai.ProviderError("ClientPayloadError: TransferEncodingError 400", reason="connection")
+    async with chat(page, Agent(Scripted(["Half an", failure], "The whole answer.")), database):
+        await send(page, "Tell me")
+        await expect(page.locator(".note")).to_contain_text("The connection to the model failed.")
+        await expect(page.locator(".answer")).to_have_text("Half an")
+        await expect(page.locator("body")).not_to_contain_text("TransferEncodingError")
+        await click(page, "Continue")
+        await expect(page.locator(".answer, .note")).to_have_text(["The whole answer."])
+
+
+async def test_a_complaint_goes_when_the_server_or_the_sign_in_is_back(page, database):
+    session = {"user": "ada"}
+    agent, problem = Agent(Scripted("Hello.", repeat=True)), page.get_by_role("alert")
+    async with chat(page, agent, database) as client:
+        await send(page, "Hi")
+        await idle(page)
+    await send(page, "Still there?")
+    await expect(problem).to_have_text("The server cannot be reached.")
+    async with served(agent, database, urlsplit(client.url).port, user=lambda request: session["user"]):
+        await expect(problem).to_be_hidden()
+        await expect(page.get_by_role("status")).to_have_text("")
+        session["user"] = None
+        await expect(problem).to_have_text(
+            "You are no longer signed in. Sign in again; what you wrote is kept."
+        )
+        session["user"] = "ada"
+        await expect(problem).to_be_hidden()
+        await click(page, "Send")
+        await expect(page.locator(".user")).to_have_text(["Hi", "Still there?"])
+
+
+async def test_scrolling_and_selection_stay_while_an_answer_streams(page, database):
+    model, scroller = Dictated(), page.locator("#scroller")
+    gap = "each => Math.round(each.scrollHeight - each.scrollTop - each.clientHeight)"
+
+    async def more(text):
+        model.say(text)
+        await expect(page.locator(".answer")).to_contain_text(text.strip())
+        await page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    async with chat(page, Agent(model), database):
+        await send(page, "Write")
+        model.say("A line.\n\n" * 60)
+        await more("Begun")
+        assert await scroller.evaluate(gap) == 0
+        top = await scroller.evaluate("each => each.scrollTop")
+        for step in range(3):
+            await scroller.evaluate("each => { each.scrollTop -= 4 }")
+            await more(f"\n\nStep {step}")
+        assert await scroller.evaluate("each => each.scrollTop") == top - 12
+        await click(page, "Jump to the end")
+        await more("\n\nChosen words")
+        assert await scroller.evaluate(gap) == 0
+        await page.get_by_text("Chosen words").evaluate(
+            "each => getSelection().setBaseAndExtent(each.firstChild, 0, each.firstChild, 6)"
+        )
+        await more(" and more")
+        model.say(end=True)
+        await idle(page)
+        await expect(page.locator(".writing")).to_have_count(0)
+        assert await page.evaluate("getSelection().toString()") == "Chosen"
+
+
+async def test_a_draft_stays_with_its_conversation(page, database):
+    box, files = page.locator("#input"), page.locator("#attachments span")
+    async with chat(page, Agent(Scripted("Hello.")), database):
+        await send(page, "First")
+        await idle(page)
+        await box.fill("For the first")
+        await page.locator("#chooser").set_input_files(
+            {"name": "a.png", "mimeType": "image/png", "buffer": PNG}
+        )
+        await expect(files).to_have_text(["a.png"])
+        await click(page, "New conversation")
+        await expect(box).to_have_value("")
+        await expect(files).to_have_count(0)
+        await box.fill("For a new one")
+        await page.reload()
+        await expect(box).to_have_value("For a new one")
+        await page.get_by_role("link", name="First").click()
+        await expect(box).to_have_value("For the first")
+        await expect(files).to_have_text(["a.png"])
+
+
+async def test_every_conversation_and_every_message_can_be_reached(page, database):
+    agent = Agent(Scripted("Yes.", repeat=True))
+    async with chat(page, agent, database) as client:
+        for number in range(55):
+            await agent.run(f"Message {number}", store=client.app.store("ada", "long"))
+        for number in range(104):
+            await agent.run(f"Topic {number}", store=client.app.store("ada", f"c{number}"))
+        await page.reload()
+        await click(page, "Older conversations")
+        await expect(page.locator("#conversations a")).to_have_count(105)
+        await page.get_by_role("link", name="Message 0").click()
+        await click(page, "Earlier messages")
+        await expect(page.locator(".user")).to_have_count(55)
+        await send(page, "Message 55")
+        await expect(page.locator(".user")).to_have_text([f"Message {number}" for number in range(56)])
+
+
+async def test_stop_works_while_seven_tabs_stream(page, database):
+    models = [Dictated() for _ in range(7)]
+    unused = iter(models)
+    async with chat(page, lambda request, user: Agent(next(unused)), database) as client:
+        tabs = [page, *[await second_tab(page, client) for _ in models[1:]]]
+        for tab, model in zip(tabs, models, strict=True):
+            model.say("Going")
+            await send(tab, "Go")
+            await expect(tab.locator(".answer")).to_have_text("Going")
+        models[-1].say(" on")
+        await expect(tabs[-1].locator(".answer")).to_have_text("Going on")
+        await click(tabs[-1], "Stop")
+        await expect(tabs[-1].locator(".note")).to_have_text("Stopped.")
+        await expect(page.get_by_role("status")).to_have_text("Working")
+
+
+async def test_files_are_attached_by_choosing_and_pasting(page, database):
+    model = Scripted("Seen.")
+    async with chat(page, Agent(model), database):
+        chosen = {
+            "a.png": ("image/png", PNG),
+            "b.ts": ("video/mp2t", b"let x"),
+            "c.txt": ("text/plain", b"c"),
+        }
+        chosen["empty.txt"] = "text/plain", b""
+        async with page.expect_file_chooser() as chooser:
+            await click(page, "Attach files")
+        await (await chooser.value).set_files(
+            [{"name": name, "mimeType": kind, "buffer": data} for name, (kind, data) in chosen.items()]
+        )
+        await expect(page.get_by_role("alert")).to_have_text("empty.txt is empty.")
+        await click(page, "Remove c.txt")
+        await page.locator("#input").evaluate("""box => {
+            const clipboardData = new DataTransfer();
+            clipboardData.items.add(new File(["%PDF-1.4"], "d.pdf", { type: "application/pdf" }));
+            box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+        }""")
+        await send(page, "Look")
+        await idle(page)
+        await expect(page.get_by_alt_text("a.png")).to_be_visible()
+        await expect(page.locator(".user button")).to_have_text(["b.ts", "d.pdf"])
+        await expect(page.locator("#attachments li")).to_have_count(0)
+    assert model.requests[0].messages[0].content == [
+        nessi.File.from_bytes(PNG, "image/png", "a.png"),
+        nessi.File.from_bytes(b"let x", "text/plain", "b.ts"),
+        nessi.File.from_bytes(b"%PDF-1.4", "application/pdf", "d.pdf"),
+        nessi.Text("Look"),
+    ]
+
+
+async def test_regenerate_asks_before_it_drops_what_a_tool_did(page, database):
+    paid, asked = [], []
+
+    def pay() -> str:
+        paid.append(1)
+        return "Paid."
+
+    async def refuse(dialog):
+        asked.append(dialog.message)
+        await dialog.dismiss()
+
+    async with chat(page, Agent(Scripted(Scripted.call("pay"), "Done.", "Anew."), tools=[pay]), database):
+        await send(page, "Pay")
+        page.once("dialog", refuse)
+        await click(page, "Regenerate")
+        await expect(page.locator(".answer")).to_have_text("Done.")
+        page.once("dialog", lambda dialog: asyncio.ensure_future(dialog.accept()))
+        await click(page, "Regenerate")
+        await expect(page.locator(".answer, .call")).to_have_text(["Anew."])
+    assert (paid, asked) == ([1], ["What pay did is not undone, and may be done again. Go on?"])

@@ -177,6 +177,7 @@ class App:
             "POST /conversations/{id}/abort": self._abort,
             "GET /approvals": self._approvals,
             "POST /approvals/{id}": self._approve,
+            "POST /markdown": _markdown,
             "POST /ag-ui": self._ag_ui,
             "POST /ai-sdk": self._ai_sdk,
             "GET /ai-sdk/{id}/stream": self._ai_sdk_stream,
@@ -405,6 +406,12 @@ class _Endpoint:
 
 async def _page(request: Request) -> Response:
     return FileResponse(_PAGE / "index.html")
+
+
+async def _markdown(request: Request, user: str) -> Response:
+    from ._markdown import trees  # only the page needs the parser
+
+    return json_response(await trees(await read_body(request, list[str])))
 
 
 def _events_of(conversation: Conversation, live: Live) -> Response:

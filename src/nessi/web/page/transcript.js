@@ -1,116 +1,205 @@
-// A conversation on the page. A `history` frame replaces all that it shows, and events add to that.
+// A conversation on the page: its loops, each with its requests, its end and what can be done with it.
 
-import { parse } from "./api.js";
-import { button, h, place, visible } from "./dom.js";
-import { LoopView } from "./loop.js";
+import { Views, button, copyButton, fit, h, patch, place, setText, textBox } from "./dom.js";
+import { fileView } from "./files.js";
+import { RequestCard } from "./request.js";
+import { Thread, userView } from "./thread.js";
+import { NO_ANSWER, duration, endingOf } from "./words.js";
+
+const QUIET_MS = 15_000;
+const NEVER_RAN = ["denied", "not_run", "unknown_tool", "invalid_arguments", "malformed_call"];
 
 export class Transcript {
-  running = false;
-  #pending = new Map();
-  #steering = [];
-  #canContinue = false;
-  #live = null;
-  #stored = new Map();
-  #cards = new Map();
+  #views = new Views();
 
-  /** `actions` has answer(answer), resume() and edit(text). */
-  constructor(loops, requests, actions) {
-    Object.assign(this, { loops, requests, actions });
-    loops.replaceChildren();
-    requests.replaceChildren();
-  }
-
-  get waiting() {
-    return this.#pending.size > 0;
-  }
-
-  apply(event) {
-    if (event.type === "history") return this.#replace(event);
-    this.#live.apply(event);
-    if (event.type === "tool_action_request") this.#pending.set(event.callId, event);
-    if (event.type === "tool_execution_end" && !event.paused) this.#pending.delete(event.callId);
-    if (event.type === "steer_applied") this.unqueue(event.message);
-  }
-
-  queue(text) {
-    this.#steering.push(text);
-  }
-
-  unqueue(text) {
-    const index = this.#steering.indexOf(text);
-    if (index >= 0) this.#steering.splice(index, 1);
+  /** `attempt(promise)` shows a failure and tells whether there was none. `reuse(text)` fills the message box. */
+  constructor(element, chat, { attempt, reuse }) {
+    Object.assign(this, { element, chat, attempt, reuse });
   }
 
   draw() {
-    this.#live?.draw();
-    const before = this.#cards;
-    this.#cards = new Map();
-    const card = (key, make) => this.#cards.set(key, before.get(key) ?? make());
-    for (const [id, request] of this.#pending) card(`request ${id}`, () => this.#request(request));
-    this.#steering.forEach((text, index) => card(`steering ${index} ${text}`, () => unsent(text, "Queued for the next step")));
-    if (this.#canContinue) card("continue", () => h("p", { className: "note" }, "This answer is unfinished.", button("Continue", this.actions.resume)));
-    place(this.requests, [...this.#cards.values()]);
+    const { history, isGone } = this.chat;
+    const views = this.#views;
+    views.begin();
+    const loops = [...(history.imported.length ? [{ messages: history.imported, final: true }] : []), ...history.loops];
+    place(this.element, [
+      isGone && views.get("gone", () => h("p", { className: "note" }, "This conversation does not exist any more.")),
+      history.more && views.get("earlier", () => button("Earlier messages", () => this.#earlier(), "earlier")),
+      ...loops.map((loop) => views.get(`loop ${loop.loopId}`, () => new LoopView(this)).draw(loop)),
+    ]);
   }
 
-  #replace({ imported, loops, pending, running, live }) {
-    const last = loops.at(-1);
-    const resumed = live && last?.loopId === live.loopId ? last : null;
-    const unfinished = !live && last && !last.final ? last : null;
-    const before = this.#stored;
-    this.#stored = new Map();
-    for (const loop of [{ loopId: "", messages: imported }, ...loops]) {
-      const key = JSON.stringify([loop.loopId, loop.messages.length, loop.reason, loop.timing, loop === unfinished]);
-      if (loop !== resumed && loop.messages.length) this.#stored.set(key, before.get(key) ?? this.#draw(loop, loop === unfinished));
-    }
-    this.running = running;
-    this.#canContinue = Boolean(unfinished) && !running && !pending.length;
-    this.#live = live && new LoopView(live.loopId);
-    if (live) {
-      for (const message of resumed?.messages ?? (live.input ? [live.input] : [])) this.#live.addMessage(message);
-      for (const event of live.events) this.apply(event);
-    }
-    this.#pending = new Map(pending.map((request) => [request.callId, request]));
-    this.#steering = [...(live?.steering ?? unfinished?.undelivered ?? [])];
-    place(this.loops, [...this.#stored.values(), ...(live ? [this.#live.element] : [])]);
+  async #earlier() {
+    const first = this.element.querySelector(".loop");
+    if (!(await this.attempt(this.chat.earlier()))) return;
+    this.draw();
+    first.scrollIntoView();
+  }
+}
+
+class LoopView {
+  #element = h("section", { className: "loop" });
+  #thread = new Thread();
+  #views = new Views();
+  #cards = new Map();
+  #editor = null;
+  #drawn = "";
+
+  constructor(transcript) {
+    Object.assign(this, { transcript, chat: transcript.chat });
   }
 
-  #draw(loop, canGoOn) {
-    const view = new LoopView(loop.loopId);
-    for (const message of loop.messages) view.addMessage(message);
-    if (!loop.loopId) return view.element;
-    view.addEnd(loop.reason === "aborted" && !loop.final ? { ...loop, reason: null } : loop);
-    for (const text of canGoOn ? [] : loop.undelivered) {
-      view.element.append(unsent(text, "Not delivered", button("Use again", () => this.actions.edit(text), "quiet")));
-    }
-    return view.element;
+  draw(loop = this.loop) {
+    const { history, trouble } = this.chat;
+    const isLatest = loop === history.latest;
+    const inputs = `${history.edition} ${history.running} ${Boolean(this.#editor)}`;
+    if (inputs === this.#drawn && !isLatest) return this.#element;
+    Object.assign(this, { loop, isLatest });
+    this.#drawn = inputs;
+    this.#views.begin();
+    const cards = this.#drawCards();
+    const cardsOf = (id) => cards.filter(({ callId }) => callId === id || callId.startsWith(`${id}_q`)).map(({ element }) => element);
+    const isRunning = isLatest && history.running;
+    const drawInput = loop.loopId && ((message) => this.#drawInput(message));
+    const shown = this.#thread.draw(loop, { history, isRunning: isRunning && !trouble, cardsOf, drawInput });
+    const end = !loop.loopId ? [] : isRunning ? this.#drawRunning() : this.#drawEnd();
+    const unsent = [
+      ...(isLatest ? history.steering : []).map((text) => this.#view(`queued ${text}`, () => unsentView(text, "Queued for the next step"))),
+      ...(loop.undelivered ?? [])
+        .filter((text) => !(isLatest && history.steering.includes(text)))
+        .map((text) => this.#view(`undelivered ${text}`, () => unsentView(text, "Not delivered", button("Use again", () => this.transcript.reuse(text), "quiet")))),
+    ];
+    place(this.#element, [...shown, ...cards.map(({ element }) => element), ...end, this.#drawFoot(isRunning), ...unsent]);
+    return this.#element;
   }
 
-  #request({ kind, callId, name, args, message }) {
-    const isResult = kind === "client_tool";
-    const label = isResult ? "Result" : "Reason (optional)";
-    const field = h("input", { placeholder: label, ariaLabel: label });
-    const controls = h("fieldset", {}, field);
-    const reply = (answer) => async () => {
-      controls.disabled = true;
-      await this.actions.answer({ callId, ...answer() });
-      controls.disabled = false;
+  #view(key, make) {
+    return this.#views.get(key, make);
+  }
+
+  /** Each with the id of this loop's call that it belongs under. */
+  #drawCards() {
+    const { history } = this.chat;
+    const calls = new Set(this.loop.messages.flatMap(({ content = [] }) => content.map(({ id }) => id)));
+    const under = ({ via, callId }) => via?.[0] ?? callId;
+    const pending = new Map(this.isLatest ? history.pending.map((request) => [request.callId, request]) : []);
+    const answered = [...history.approvals.values()].map(({ request }) => request).filter((request) => calls.has(under(request).replace(/_q\d+_\w+$/, "")));
+    for (const request of [...answered, ...pending.values()]) {
+      if (!this.#cards.has(request.callId)) this.#cards.set(request.callId, new RequestCard(request, (answer) => this.chat.answer(answer)));
+    }
+    return [...this.#cards].map(([id, card]) => {
+      const isOpen = pending.has(id);
+      const result = this.loop.messages.find(({ callId }) => callId === id);
+      const given = card.isResult && result && !NEVER_RAN.includes(result.result?.reason) ? { ...result, type: "tool_result" } : null;
+      // An edit that proves invalid opens its request again.
+      if (isOpen && card.answer && history.edition > (card.answeredAt ??= history.edition) + 1) card.answer = card.answeredAt = null;
+      const answer = isOpen ? null : (history.approvals.get(id)?.answer ?? history.calls.get(id)?.answer ?? card.answer ?? given);
+      const state = { answer, tool: history.tools[id], mayAnswer: history.answerable.includes(id), closed: isOpen ? null : "No longer open" };
+      return { callId: under(card.request), element: card.show(state) };
+    });
+  }
+
+  #drawInput(message) {
+    if (this.#editor) return this.#editor;
+    const made = this.#view(`input ${message.content.map((part) => part.text ?? part.filename)}`, () => {
+      const edit = button("Edit", () => this.#edit(message), "quiet");
+      return h("div", { className: "input" }, userView(message), h("div", { className: "actions" }, copyButton(() => textOf(message), "Copy message"), edit));
+    });
+    made.lastChild.lastChild.disabled = this.chat.history.running;
+    return made;
+  }
+
+  #edit(message) {
+    const files = message.content.filter(({ type }) => type === "file");
+    const close = () => ((this.#editor = null), this.draw());
+    const save = async () => {
+      const text = box.value.trim();
+      if ((text || files.length) && (await this.#replace(files.length ? [...files, ...(text ? [text] : [])] : text))) close();
     };
-    const decide = (approved) => reply(() => ({ type: "approval_response", approved, reason: field.value || null }));
-    if (isResult) controls.append(button("Answer", reply(() => ({ type: "tool_result", result: parsed(field.value) })), "primary"));
-    else controls.append(button("Deny", decide(false)), button("Approve", decide(true), "primary"));
-    const title = h("h2", {}, h("code", {}, name), isResult ? " waits for its result" : " needs your approval");
-    return h("div", { className: "request" }, title, message && h("p", {}, visible(message)), h("pre", {}, visible(args)), controls);
+    const box = textBox({ value: textOf(message), ariaLabel: "Edited text" }, save);
+    const onkeydown = (event) => event.key === "Escape" ? (event.stopPropagation(), close()) : undefined;
+    const foot = h("div", {}, h("small", {}, "This replaces the message and all that follows it."), button("Cancel", close), button("Save", save, "primary"));
+    this.#editor = h("div", { className: "editor", onkeydown }, files.map(fileView), box, foot);
+    this.draw();
+    fit(box);
+    box.focus();
+  }
+
+  async #replace(input) {
+    const { loops, calls } = this.chat.history;
+    const results = loops.slice(loops.indexOf(this.loop)).flatMap(({ messages }) => messages.filter(({ role }) => role === "tool_result"));
+    const ran = [...results.filter(({ result, isError }) => !(isError && NEVER_RAN.includes(result?.reason))), ...[...calls.values()].filter(({ state }) => state === "started")];
+    const names = [...new Set(ran.map(({ name }) => name))].filter((name) => !/^(submit_result$|transfer_to_)/.test(name));
+    if (this.isReplacing || (names.length && !confirm(`What ${names.join(", ")} did is not undone, and may be done again. Go on?`))) return false;
+    this.isReplacing = true;
+    const isDone = await this.transcript.attempt(this.chat.replace(this.loop.loopId, input));
+    this.isReplacing = false;
+    return isDone;
+  }
+
+  #drawRunning() {
+    const quiet = Date.now() - this.chat.history.heardAt;
+    if (!this.loop.isAsking || quiet < QUIET_MS || this.chat.trouble) return [];
+    const note = this.#view("quiet", () => h("p", { className: "note unsure" }));
+    setText(note, `The model has sent nothing for ${quiet < 120_000 ? `${Math.floor(quiet / 1000)} s` : duration(quiet)}. You can wait, or stop it.`);
+    return [note];
+  }
+
+  #drawEnd() {
+    const { loop, isLatest, chat } = this;
+    const note = (text, tone = "", ...more) => this.#view(`note ${text} ${more.length}`, () => h("p", { className: `note ${tone}` }, h("span", {}, text), more.map((make) => make())));
+    const goOn = () => button("Continue", async ({ target }) => {
+      target.disabled = true;
+      await this.transcript.attempt(chat.resume());
+      target.disabled = false;
+    });
+    const canGoOn = isLatest && !loop.final && !chat.history.pending.length;
+    const [failure, details] = endingOf(loop);
+    const last = loop.messages.at(-1);
+    if (failure) {
+      const more = details && this.#view(`details ${details}`, () => h("details", { className: "thinking" }, h("summary", {}, "Details"), h("p", {}, details)));
+      return [note(failure, "bad", ...(canGoOn ? [goOn] : [])), more];
+    }
+    if (canGoOn) return [note("This answer is unfinished.", "", goOn)];
+    if (loop.reason === "aborted" && loop.final) return [note("Stopped.")];
+    if (!isLatest && ["interrupted", "error"].includes(last?.stopReason)) return [note("This answer is unfinished.")];
+    const isSilent = loop.reason === "stop" && loop.output == null && !last?.content?.some(({ type, text }) => last.role === "assistant" && (type === "file" || text?.trim()));
+    return isSilent ? [note(NO_ANSWER)] : [];
+  }
+
+  #drawFoot(isRunning) {
+    const { loopId, usage, timing, reason } = this.loop;
+    const foot = this.#view("foot", () => h("div", { className: "foot" }));
+    const copy = this.#view("copy", () => copyButton(() => this.#thread.texts.join("\n\n"), "Copy answer"));
+    const again = this.#view("again", () => button("Regenerate", () => this.#replace(), "quiet"));
+    const isIdle = !isRunning && !(this.isLatest && this.chat.history.pending.length);
+    const figures = isIdle && usage?.total && reason !== "paused" && this.#view(`summary ${usage.total} ${timing.wallMs}`, () => summary(timing, usage));
+    place(foot, [this.#thread.texts.length && copy, loopId && this.isLatest && isIdle && again, figures]);
+    return foot.firstChild && foot;
   }
 }
 
-function unsent(text, ...state) {
-  return h("div", { className: "user unsent" }, h("p", {}, text), h("small", {}, state));
+function textOf({ content }) {
+  return content.filter(({ type }) => type !== "file").map((part) => part.text ?? part).join("\n\n");
 }
 
-function parsed(text) {
-  try {
-    return parse(text);
-  } catch {
-    return text;
-  }
+function unsentView(text, ...state) {
+  const element = h("div", { className: "user unsent" });
+  patch(element, [["p", {}, text]]);
+  element.append(h("small", {}, state));
+  return element;
+}
+
+function summary(timing, usage) {
+  const parts = [
+    ["generation", timing.generationMs],
+    ["tools", timing.toolExecutionMs],
+    ["waiting", timing.actionWaitMs],
+  ].filter(([, ms]) => ms > 0);
+  const total = parts.reduce((sum, [, ms]) => sum + ms, 0);
+  const bar = h("span", { className: "bar", ariaHidden: "true" });
+  for (const [className, ms] of parts) bar.appendChild(h("i", { className })).style.flexGrow = (100 * ms) / total;
+  const legend = parts.map(([name, ms]) => h("span", { className: `key ${name}` }, `${name} ${duration(ms)}`));
+  const tokens = `${usage.estimated ? "about " : ""}${usage.input.toLocaleString()} tokens in, ${usage.output.toLocaleString()} out`;
+  return h("div", { className: "summary" }, bar, legend, h("span", {}, tokens));
 }
