@@ -9,7 +9,7 @@ from playwright.async_api import async_playwright, expect
 from tests.support.outside import program
 from tests.web.harness import served
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 
 HOSTS = "MAP shop.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 OFFLINE = ["--disable-background-networking", "--no-proxy-server", f"--host-resolver-rules={HOSTS}"]

@@ -52,6 +52,7 @@ def managed(refund):
     return nessi.Tool(refund, approver="manager")
 
 
+@pytest.fixture
 async def page():
     from tests.web.browser import chromium
 

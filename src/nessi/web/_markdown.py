@@ -205,7 +205,7 @@ def _leaves(token: Token, depth: int) -> list[Node]:
         case "fence" | "code_block":
             return [["figure", {"language": token.info.strip().partition(" ")[0][:30]}, token.content]]
         case "image":  # loading it would tell its host what the model put into the address
-            label = _nodes(token.children or [], depth) or [token.attrs["src"]]
+            label = _nodes(token.children or [], depth) or [str(token.attrs["src"])]
             return [["a", {"href": token.attrs["src"]}, *label]]
         case "code_inline":
             return [["code", {}, token.content]]

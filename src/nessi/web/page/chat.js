@@ -58,7 +58,7 @@ export class Chat {
         const { version, running } = await get(`${this.path}/state`);
         // An answer from elsewhere changes the store and makes no event.
         const isOutdated = version !== history.version && (!this.#stream || history.pending.length);
-        if (isOutdated || (running && !this.#stream)) this.refresh();
+        if (isOutdated || running !== history.running) this.refresh();
       }
       this.trouble = null;
     } catch (error) {
@@ -122,19 +122,18 @@ export class Chat {
 
   send(input) {
     return this.#act(async () => {
-      if (this.history.running && typeof input === "string" && (await this.#steer(input))) return;
-      await this.#start("messages", { input });
+      if (this.history.running && typeof input === "string" && (await this.#steer(input))) this.#unconfirmed = null;
+      else await this.#start("messages", { input });
     });
   }
 
-  async #steer(text) {
+  async #steer(text, loopId) {
     try {
-      await post(`${this.path}/steer`, { text, id: this.#idFor(text) });
+      await post(`${this.path}/steer`, { text, id: this.#idFor(text), loopId });
     } catch (error) {
       if (error.status === 409) return false; // the loop has just ended
       throw error;
     }
-    this.#unconfirmed = null;
     return true;
   }
 
@@ -164,8 +163,9 @@ export class Chat {
     const loopId = this.history.latest.loopId;
     return this.#act(async () => {
       // The model reads the reason of a denial by itself. That of an approval reaches it as the user's next words.
-      if (answer.approved && answer.reason) await post(`${this.path}/steer`, { text: answer.reason, id: this.#idFor([answer.callId, answer.reason]), loopId });
+      if (answer.approved && answer.reason) await this.#steer(answer.reason, loopId);
       await post(`${this.path}/answers`, [answer]);
+      this.#unconfirmed = null;
     });
   }
 

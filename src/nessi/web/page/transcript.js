@@ -7,6 +7,7 @@ import { Thread, userView } from "./thread.js";
 import { NO_ANSWER, duration, endingOf } from "./words.js";
 
 const QUIET_MS = 15_000;
+const WITHHELD = "[withheld]"; // steering that the agent's middleware has not seen yet
 const NEVER_RAN = ["denied", "not_run", "unknown_tool", "invalid_arguments", "malformed_call"];
 
 export class Transcript {
@@ -64,7 +65,7 @@ class LoopView {
     const shown = this.#thread.draw(loop, { history, isRunning: isRunning && !trouble, cardsOf, drawInput });
     const end = !loop.loopId ? [] : isRunning ? this.#drawRunning() : this.#drawEnd();
     const unsent = [
-      ...(isLatest ? history.steering : []).map((text) => this.#view(`queued ${text}`, () => unsentView(text, "Queued for the next step"))),
+      ...(isLatest ? history.steering : []).map((text) => this.#view(`queued ${text}`, () => unsentView(text === WITHHELD ? "Your message" : text, "Queued for the next step"))),
       ...(loop.undelivered ?? [])
         .filter((text) => !(isLatest && history.steering.includes(text)))
         .map((text) => this.#view(`undelivered ${text}`, () => unsentView(text, "Not delivered", button("Use again", () => this.transcript.reuse(text), "quiet")))),
