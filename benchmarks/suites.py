@@ -17,7 +17,6 @@ class Case(NamedTuple):
 
 
 NESSI, FLOOR, PLAIN = "nessi", "aiohttp floor", "plain async"
-BARE = "no middleware"
 INTERFACES = {NESSI: "", "sync API": "sync", "nessi chat": "chat"}
 NEW_WORKER, IN_MEMORY = "nessi, new worker", "bare SDK, in memory"
 COMPACTED = ("compacted 100", "compacted 10,000")
@@ -84,7 +83,11 @@ def _feature(workload: Workload, peers: dict[str, str], unit: str, per: int, var
 
 def _middleware(history: int) -> Case:
     workload, unit, per = _STANDARD["tools"]
-    return _feature(workload._replace(history=history), {BARE: "nessi_agents"}, unit, per, "middleware")
+    case = _feature(workload._replace(history=history), {}, unit, per, "middleware")
+    case.entries[NESSI] = Entry(
+        "nessi_agents:middleware", workload._replace(history=history, method="paired")
+    )
+    return case
 
 
 def _value(chars: int) -> Workload:

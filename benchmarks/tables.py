@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from .harness import Harness, Samples
 from .suites import (
-    BARE,
     COMPACTED,
     FLOOR,
     IN_MEMORY,
@@ -157,17 +156,19 @@ def light_imports(harness: Harness, what: str, *arguments: str) -> Check:
 
 def agents(results: Results, harness: Harness) -> Section:
     cases, rows, growths, checks = SUITES["agents"], [], [], []
-    labels = [*INTERFACES, BARE, "OpenAI Agents", "Pydantic AI"]
+    labels = [*INTERFACES, "no middleware", "OpenAI Agents", "Pydantic AI"]
     for name, entries in results.items():
         cpu = {label: samples.median() for label, samples in entries.items()}
         if "full" in cpu:
             growths.append([name, number(cpu["a tenth"] * 1e3), number(cpu["full"] * 1e3)])
             checks.append(at_most(f"{name}, against a tenth", cpu["full"] / cpu["a tenth"], 12))
             continue
+        if "middleware" in name:
+            cpu["no middleware"] = entries[NESSI].median("plain")
         cells = (number(cases[name].scaled(cpu[label])) if label in cpu else "" for label in labels)
         rows.append([f"`{name}`, {cases[name].unit}", *cells])
-        if BARE in cpu:
-            checks.append(at_most(f"`{name}`, against none", cpu[NESSI] / cpu[BARE], 1.2))
+        if "middleware" in name:
+            checks.append(at_most(f"`{name}`, against none", entries[NESSI].median("ratio"), 1.2))
             continue
         ratio = min(seconds for label, seconds in cpu.items() if label in PEERS) / cpu[NESSI]
         if "value" not in name:

@@ -89,6 +89,23 @@ async def warm(bench: Bench) -> Figures:
     return await bench.median(lambda: bench.run(runner, bench.workload.script, bench.workload.history))
 
 
+async def paired(bench: Bench) -> Figures:
+    """Like `warm`, taking turns with the runner's plain variant. Two processes can differ by more than these do."""
+    runner, workload = await bench.warmed_up(), bench.workload
+    bench.variant = ""
+    plain, pairs = await bench.warmed_up(), []
+
+    async def measure() -> Figures:
+        order = (runner, plain) if len(pairs) % 2 else (plain, runner)
+        cpu = {each: (await bench.run(each, workload.script, workload.history))["cpu"] for each in order}
+        pairs.append({"cpu": cpu[runner], "plain": cpu[plain], "ratio": cpu[runner] / cpu[plain]})
+        return pairs[-1]
+
+    for _ in range(3):
+        await bench.median(measure)
+    return {name: sorted(each[name] for each in pairs)[len(pairs) // 2] for name in pairs[0]}
+
+
 async def cold(bench: Bench) -> Figures:
     """From the start of the process to the end of its first reply."""
     script = bench.workload.script

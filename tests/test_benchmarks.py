@@ -86,7 +86,7 @@ def test_a_client_that_does_not_hand_over_fails(harness):
 
 
 def test_partial_values_are_counted(harness):
-    assert harness.sample(SMOKE["nessi_agents warm value"])["updates"] > 1
+    assert harness.sample(SMOKE["nessi_agents warm value"])["updates", "plain", "ratio"] > 1
 
 
 def test_heavy_imports_are_noticed(harness):
