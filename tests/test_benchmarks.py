@@ -86,7 +86,7 @@ def test_a_client_that_does_not_hand_over_fails(harness):
 
 
 def test_partial_values_are_counted(harness):
-    assert harness.sample(SMOKE["nessi_agents warm value"])["updates", "plain", "ratio"] > 1
+    assert harness.sample(SMOKE["nessi_agents warm value"])["updates"] > 1
 
 
 def test_heavy_imports_are_noticed(harness):
@@ -103,7 +103,7 @@ def made_up(suite):
 
     def samples(label):
         cost = {NESSI: 2, FLOOR: 1, "Agno": 10}.get(label, 12)
-        figures = ("cpu", "wall", "memory", "commits", "early", "late", "updates")
+        figures = ("cpu", "wall", "memory", "commits", "early", "late", "updates", "plain", "ratio")
         return Samples(dict.fromkeys(figures, cost * noise) for noise in (9, 1, 0.9))
 
     return {name: {label: samples(label) for label in case.entries} for name, case in SUITES[suite].items()}
