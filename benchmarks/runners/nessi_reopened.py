@@ -22,14 +22,15 @@ class Runner(Plain):
 
     async def store(self, history):
         records = []
-        for old in history:
+        for old in history:  # before a compaction they run apart, which is quicker and leaves the same records
+            store = nessi.MemoryStore() if self.compacts else self.prepare([])
             tool = nessi.tool(name=old.tool)(_returning(old.result))
             provider = Scripted(nessi.ToolCall(old.call_id, old.tool, old.args), old.answer)
-            await nessi.Agent(provider, tools=[tool]).run(old.question, store=(loop := nessi.MemoryStore()))
-            records += await loop.load(0)
-        await self.database.session("long").append(records, 0)
+            await nessi.Agent(provider, tools=[tool]).run(old.question, store=store)
+            records += await store.load(0) if self.compacts else ()
         if not self.compacts:
             return None
+        await self.prepare([]).append(records, 0)
         kept = min(_KEPT, 4 * len(history) - 4)
         summariser = nessi.Agent(
             Scripted(), compactor=lambda ctx: ("It was cloudy.", len(ctx.messages) - kept)
