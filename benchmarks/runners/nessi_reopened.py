@@ -22,7 +22,9 @@ class Runner(Plain):
 
     async def store(self, history):
         records = []
-        for old in history:  # before a compaction they run apart, which is quicker and leaves the same records
+        for (
+            old
+        ) in history:  # before a compaction they run apart, which is quicker and leaves the same records
             store = nessi.MemoryStore() if self.compacts else self.prepare([])
             tool = nessi.tool(name=old.tool)(_returning(old.result))
             provider = Scripted(nessi.ToolCall(old.call_id, old.tool, old.args), old.answer)

@@ -25,6 +25,8 @@ class Statement:
     sql: str
     values: Sequence[object]
     idempotent: bool = True
+    is_own: bool = True
+    """False for an application's, which may do anything."""
     times_sent: int = 0
 
 

@@ -298,7 +298,7 @@ class Postgres(Database):
 
         It commits by itself. It is sent once, unless it is `idempotent` and its connection or server fails.
         """
-        return await self._send(Statement(sql, values, idempotent))
+        return await self._send(Statement(sql, values, idempotent, is_own=False))
 
     async def aclose(self) -> None:
         self._leases.rest()

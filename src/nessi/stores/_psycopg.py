@@ -10,14 +10,16 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import psycopg
-from psycopg.errors import ReadOnlySqlTransaction
-from psycopg.pq import TransactionStatus
+from psycopg import abc
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.errors import ReadOnlySqlTransaction, error_from_result
+from psycopg.pq import ExecStatus, Format, TransactionStatus
 from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool, PoolClosed
 
@@ -113,10 +115,12 @@ class _Connector:
         self._has_connected = False
         self._doubt_at = math.inf
 
-    def __call__(self) -> psycopg.Connection[Any]:
+    def __call__(self) -> "_Connection":
         self._doubt_at = min(self._doubt_at, time.monotonic() + _FIRST_CONTACT_SECONDS)
         try:
-            connection = psycopg.connect(autocommit=True, cursor_factory=psycopg.RawCursor, **self._settings)
+            connection = _Connection.connect(
+                autocommit=True, cursor_factory=psycopg.RawCursor, **self._settings
+            )
         except psycopg.Error as error:
             cause = _cause(error)
         else:
@@ -131,8 +135,34 @@ class _Connector:
         raise StoreError(f"Cannot use the Postgres database ({self._address.label}): {cause}")
 
 
-def _execute(statement: Statement, connection: psycopg.Connection[Any]) -> list[Any]:
+class _Connection(psycopg.Connection[Any]):
+    @cached_property
+    def _converter(self) -> abc.Transformer:
+        return Transformer(self)
+
+    def rows(self, sql: str, values: Sequence[object]) -> list[Any]:
+        """Waits inside libpq, at half the cost of a cursor, which waits in Python so that it can be interrupted."""
+        converter = self._converter
+        dumped = converter.dump_sequence(values, [PyFormat.AUTO] * len(values))
+        result = self.pgconn.exec_params(
+            sql.encode(), dumped, converter.types, converter.formats, Format.BINARY
+        )
+        if result.status not in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
+            raise error_from_result(result)
+        converter.set_pgresult(result)
+        try:
+            return converter.load_rows(0, result.ntuples, tuple)
+        finally:
+            converter.set_pgresult(None)
+
+
+def _execute(statement: Statement, connection: _Connection) -> list[Any]:
     with _translated(statement, connection):
+        if statement.is_own and statement.idempotent:
+            statement.times_sent += 1
+            rows = connection.rows(statement.sql, statement.values)
+            _check_is_primary(connection)
+            return rows
         if not statement.idempotent:  # find a dead connection while another can still be taken
             connection.execute(b"", prepare=False)
             _check_is_primary(connection)
@@ -212,10 +242,9 @@ def _check_outcome(statement: Statement, connection: psycopg.BaseConnection[Any]
 
 def _check_is_primary(connection: psycopg.BaseConnection[Any]) -> None:
     """libpq checks only as it connects, and a former primary would go on giving old rows."""
-    info = connection.info
     if (
-        info.parameter_status("default_transaction_read_only") == "on"
-        and info.get_parameters().get("target_session_attrs") == "read-write"
+        connection.pgconn.parameter_status(b"default_transaction_read_only") == b"on"
+        and connection.info.get_parameters().get("target_session_attrs") == "read-write"
     ):
         raise TryAgain("the server has become read-only")
 
