@@ -368,6 +368,10 @@ LOOP = """
         "Pay."
         return "paid"
 
+    def fetch() -> str:
+        "Fetch."
+        return "x" * 2_000_000
+
     def call(name, id):
         return nessi.ToolCall(id, name, {})
 
@@ -375,7 +379,7 @@ LOOP = """
         script = [["Let me see", call(name, f"c{n}")] for n, name in enumerate(sys.argv[2:], 1)]
         model = Scripted(*script, lambda request: f"Heard {getattr(request.messages[-1], 'text', 'nothing')}")
         async with connect(lease=1) as db:
-            loop = nessi.Agent(model, tools=[wait, pay]).run("Hi", store=db.session("chat"), on_request="wait")
+            loop = nessi.Agent(model, tools=[wait, pay, fetch]).run("Hi", store=db.session("chat"), on_request="wait")
             end = await loop
             say(end.reason, end.text, *end.undelivered)
 
@@ -417,6 +421,45 @@ async def test_steering_is_before_the_next_request_as_soon_as_it_has_returned(db
         child.tell()
         assert await child.rest() == ["stop Heard Quickly"]
     assert len(await db.session("chat").messages()) == 5
+
+
+async def test_a_large_result_reaches_a_follower_whole(db, place):
+    async with elsewhere(place, "fetch") as child:
+        events = db.session("chat").follow()
+        await anext(events)
+        child.tell()
+        seen = await collect(events)
+    expected = ["waited", "x" * 2_000_000]
+    assert [each.result for each in seen if each.type == "tool_execution_end"] == expected
+    assert [each.result for turn in seen[-1].aggregate.turns for each in turn.tool_calls] == expected
+
+
+async def test_a_follower_that_was_killed_is_dropped(db, place, monkeypatch):
+    monkeypatch.setattr("nessi._loop.desk._UNREAD_SECONDS", 0.2)
+    started = asyncio.Event()
+
+    async def count(ctx: nessi.ToolContext) -> str:
+        """Count for ever."""
+        started.set()
+        while True:
+            ctx.progress("more")
+            await asyncio.sleep(0.01)
+
+    follower = """
+        async def main():
+            async for event in connect().session("chat").follow():
+                say(event.type)
+        asyncio.run(main())
+    """
+    store = db.session("chat")
+    loop = asyncio.create_task(agent_of(call("count"), tools=[count]).run("Hi", store=store).result())
+    await started.wait()
+    async with python(follower, place) as child:
+        assert await child.line() == "loop_start"
+    while await store.mailbox("inbox").read():
+        await asyncio.sleep(0.05)
+    await store.abort()
+    assert ((await loop).reason, len(letters(place)) <= 1) == ("aborted", True)
 
 
 async def test_abort_from_another_process(db, place):

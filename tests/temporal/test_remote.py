@@ -140,6 +140,8 @@ async def test_content_of_any_size_stays_out_of_the_history(serve, name, client,
     await loop.push(nessi.ToolResult("c1", Page(text=big)))
     assert (await loop).text == big
     assert await said(db, name) == [big, big]
+    assert (await loop).aggregate.turns[0].tool_calls[0].result == {"text": big}
+    assert [each.result async for each in loop if each.type == "tool_execution_end"] == [{"text": big}]
     assert await results(db.session(name)) == {"c1": {"text": big}}
     stored = b"".join(event.SerializeToString() for event in (await history_of(client, name)).events)
     assert len(stored) < 10_000

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from msgspec.structs import replace
 
 from .._base.ids import new_id
-from .._base.json import to_json
+from .._base.json import Data, encode, to_json
 from .._base.sync import call_on
 from .._errors import logger
 from .._events import Answer, Event, LoopEnd, Steer, SubAgentEvent
@@ -27,9 +27,18 @@ from .control import Control
 _BATCH_SECONDS = 0.03
 _UNREAD_SECONDS = 5  # after which a follower counts as gone
 _PARTING_SECONDS = 5
+_LARGE_BYTES = 2**20
 
 serving = ContextVar["Desk | None"]("nessi_desk", default=None)
 """Set for a loop's own tools and callbacks, which cannot wait for its end."""
+
+
+class Batch(Data, frozen=True):
+    """The body of a letter to a follower."""
+
+    events: list[Event]
+    stored_turns: int = 0
+    """How many turns were left out of a large `loop_end`, since reading them costs less than writing them again."""
 
 
 class Desk:
@@ -211,7 +220,7 @@ class Desk:
         """A follower that was only frozen finds an empty batch, and asks again."""
         await emptied(box)
         await self._remove([n for n, each in self._orders.items() if each.token == name])
-        await box.post(new_id(), b"[]")
+        await box.post(new_id(), encode(Batch([])))
 
     async def _dismiss(self, name: str, publisher: asyncio.Task[None] | None) -> None:
         if publisher:
@@ -242,10 +251,14 @@ def _brought(order: Order, sent: Answer | Steer) -> bool:
 
 
 def _encoded(events: list[Event]) -> bytes:
+    end, turns = events[-1], 0
+    if isinstance(end, LoopEnd) and len(encode(end.aggregate)) > _LARGE_BYTES:
+        turns = len(end.aggregate.turns)
+        events = [*events[:-1], replace(end, aggregate=replace(end.aggregate, turns=[]))]
     try:
-        return to_json(events).encode()
+        return to_json(Batch(events, turns)).encode()
     except TypeError:
-        return to_json(list(map(_without_output, events))).encode()
+        return to_json(Batch(list(map(_without_output, events)), turns)).encode()
 
 
 def _without_output(event: Event) -> Event:

@@ -32,7 +32,7 @@ from .._log.store import Store
 from ..ai import BlockDelta, BlockEnd, BlockStart, Issue, Retry, Text, Thinking
 from ..ai._for_loops import Scope
 from .channel import Channel
-from .desk import emptied
+from .desk import Batch, emptied
 from .remote import desk_of, is_running, released
 
 _LOST = Issue("runtime_error", "The loop's process was lost.", True, reason="worker_lost")
@@ -113,7 +113,7 @@ class _Subscription:
             try:
                 letters = await self._box.read(after)
                 for after, body in letters:  # noqa: B007
-                    if last := await self._pass_on(from_json(body, list[Event])):
+                    if last := await self._pass_on(from_json(body, Batch)):
                         return last
                 if letters:
                     await self._box.remove([each.number for each in letters])
@@ -130,17 +130,21 @@ class _Subscription:
                 ):  # a mailbox may have rung for the claim's end along with a letter
                     await asyncio.wait_for(rung.wait(), 2 if letters else None)
 
-    async def _pass_on(self, events: list[Event]) -> list[Event] | None:
-        if not events:
+    async def _pass_on(self, batch: Batch) -> list[Event] | None:
+        if not batch.events:
             self._has_asked_again = True
             await self._ask()
-        for event in events:
+        for event in batch.events:
             if type(event) is LoopStart and self._open.loop:
                 if not self._has_asked_again or event.loop_id != self._open.loop.loop_id:
                     return await self._ending(is_lost=True)  # this is the next run
                 self._has_asked_again = False
                 self.channel.put(list(self._open.ends()))
             elif isinstance(event, LoopEnd):
+                for loop in await self._store.loops() if batch.stored_turns else ():
+                    if loop.loop_id == event.loop_id:
+                        turns = loop.aggregate.turns[: batch.stored_turns]
+                        event = replace(event, aggregate=replace(event.aggregate, turns=turns))
                 await released(self._store)
                 return [*self._open.ends(), event]
             else:
