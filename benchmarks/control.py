@@ -81,16 +81,15 @@ async def delays(name, place):
 
 
 async def idle(server, count):
-    async with connect(server.url()) as db, held(db, server.url(), f"idle{count}-", count) as stores:
-        async with AsyncExitStack() as stack:
-            followers = [await stack.enter_async_context(aclosing(store.follow())) for store in stores]
-            await asyncio.gather(*(until(each, "tool_action_request") for each in followers))
-            await asyncio.sleep(3)
-            before = server.log.count("LOG:")
-            await asyncio.sleep(4)
-            print(
-                f"{count} idle loops and followers: {(server.log.count('LOG:') - before) / 4:.0f} statements a second"
-            )
+    url = server.url()
+    async with connect(url) as db, held(db, url, "idle", count) as stores, AsyncExitStack() as stack:
+        followers = [await stack.enter_async_context(aclosing(store.follow())) for store in stores]
+        await asyncio.gather(*(until(each, "tool_action_request") for each in followers))
+        await asyncio.sleep(3)
+        before = server.log.count("LOG:")
+        await asyncio.sleep(4)
+        rate = (server.log.count("LOG:") - before) / 4
+        print(f"{count} idle loops and followers: {rate:.0f} statements a second")
 
 
 async def main():

@@ -473,6 +473,24 @@ async def test_abort_from_another_process(db, place):
     assert letters(place) == []
 
 
+async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place):
+    program = """
+        class Slow(nessi.Middleware):
+            async def input(self, ctx, message):
+                say("vetting")
+                await asyncio.Event().wait()
+
+        agent = nessi.Agent(Scripted(), middleware=[Slow()])
+        say(nessi.wait(agent.run("Two", store=connect().session("chat"))).reason)
+    """
+    await agent_of("Done").run("One", store=db.session("chat"))
+    async with python(program, place) as child:
+        assert await child.line() == "vetting"
+        await db.session("chat").abort()
+        assert await child.rest() == ["aborted"]
+    assert (await said(db.session("chat")), letters(place)) == (["One"], [])
+
+
 async def test_pause_from_another_process_lets_the_call_finish(db, place):
     store = db.session("chat")
     async with elsewhere(place) as child:

@@ -181,9 +181,9 @@ class Desk:
             return fits
         if order.kind in ("follow", "unfollow"):
             return self._serve(order)
-        if is_own or not self.takes_input:
+        if is_meant := is_own or order.loop_id is None or not self.takes_input:
             self.stop(order.kind)
-        return is_own or not self.takes_input
+        return is_meant
 
     def _serve(self, order: Order) -> bool:
         """A follower's letter stays, so that the next run can tell it if this one dies."""

@@ -197,26 +197,22 @@ class Sender:
         return await self._latest_id() if kind == "abort" else None
 
     async def _stop_elsewhere(self, kind: Literal["pause", "abort"]) -> str | None:
+        # Where the log shows no running loop, the holder is yet to store its input, and the letter names none.
         latest = (await self._read()).latest
-        is_between = not latest or latest.reason is not None  # so the holder may be about to start another
-        loop_id = latest.id if latest else None
-        if not self._is_meant(loop_id):
-            return None
-        number = await self._post(new_id(), Order(kind, new_id(), loop_id))
-        assert number
-        for pause in _pauses():
-            await asyncio.sleep(pause)
-            if not await self._is_running():
-                break
-            is_waiting = await self._holds(number)
-            if await self._latest_id() != loop_id:
+        loop_id = self._only or (latest.id if latest and latest.reason is None else None)
+        number = await self._post(new_id(), Order(kind, new_id(), loop_id)) or 0
+        try:
+            for pause in _pauses():
+                await asyncio.sleep(pause)
+                if not (await self._is_running() and await self._holds(number)):
+                    break
+        except asyncio.CancelledError:
+            if not loop_id:  # or it could stop a later loop
                 await self._inbox.remove([number])
-                return await self._stop_elsewhere(kind) if is_between else None
-            if not is_waiting:
-                await released(self._store)
-                return loop_id
+            raise
         await self._inbox.remove([number])
-        return await self._latest_id() if is_between else loop_id
+        await released(self._store)
+        return loop_id or await self._latest_id()
 
     async def _abort_stored(self, loop_id: str) -> None:
         def unfinished(conversation: Conversation) -> LoopState | None:
