@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from .._http.provider import HttpProvider, ProviderOptions
 from .._http.service import Host
 from .._protocols.chat import IMAGES, ChatCompletions, Dialect
-from ._azure import azure
 from .openai import DIALECT as OPENAI
 
 
@@ -28,6 +27,12 @@ def _deepseek_effort(effort: str) -> dict[str, Any]:
     return {"thinking": {"type": "enabled"}, "reasoning_effort": effort}
 
 
+def _azure(model: str, host: Host, dialect: Dialect, **options: Unpack[ProviderOptions]) -> HttpProvider:
+    from ._azure import azure
+
+    return azure(model, host, dialect, **options)
+
+
 ROWS = (
     Row(
         Host(
@@ -39,7 +44,7 @@ ROWS = (
             "AZURE_OPENAI_AD_TOKEN",
         ),
         OPENAI,
-        azure,
+        _azure,
     ),
     Row(
         Host("groq", "https://api.groq.com/openai/v1", ("GROQ_API_KEY",), "GROQ_BASE_URL", "/openai/v1"),

@@ -2,7 +2,6 @@ from typing import Unpack
 
 from .._http.provider import HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._protocols.anthropic import Messages
 
 _HOST = Host(
     "anthropic",
@@ -16,4 +15,6 @@ _HOST = Host(
 
 def anthropic(model: str, **options: Unpack[ProviderOptions]) -> HttpProvider:
     """Claude, or any server that speaks Messages. `base_url` is the bare host. Reads ANTHROPIC_API_KEY."""
+    from .._protocols.anthropic import Messages
+
     return Messages(model, _HOST, **options)

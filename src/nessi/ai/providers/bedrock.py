@@ -4,8 +4,6 @@ from typing import Unpack
 
 from .._http.provider import HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._protocols.converse import Converse
-from ._aws import NO_REGION, AwsSignIn, profile_region
 
 _URL_VARIABLES = ("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL")
 _DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}
@@ -16,6 +14,9 @@ def bedrock(model: str, *, region: str | None = None, **options: Unpack[Provider
 
     It signs in with a Bedrock API key (`api_key` or AWS_BEARER_TOKEN_BEDROCK), or else as botocore does.
     """
+    from .._protocols.converse import Converse
+    from ._aws import NO_REGION, AwsSignIn, profile_region
+
     variable = next(filter(os.getenv, _URL_VARIABLES), None)
     url = options.get("base_url") or os.getenv(variable or "")
     named = re.search(

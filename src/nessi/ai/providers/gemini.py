@@ -2,7 +2,6 @@ from typing import Unpack
 
 from .._http.provider import HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._protocols.gemini import GenerateContent
 
 _HOST = Host(
     "gemini",
@@ -14,4 +13,6 @@ _HOST = Host(
 
 def gemini(model: str, **options: Unpack[ProviderOptions]) -> HttpProvider:
     """The Gemini API. `base_url` is the bare host. Reads GEMINI_API_KEY, or else GOOGLE_API_KEY."""
+    from .._protocols.gemini import GenerateContent
+
     return GenerateContent(model, _HOST, **options)

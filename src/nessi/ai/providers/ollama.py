@@ -4,7 +4,6 @@ from urllib.parse import urlsplit
 
 from .._http.provider import HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._protocols.ollama import Ollama
 
 
 def ollama(model: str, *, num_ctx: int | None = None, **options: Unpack[ProviderOptions]) -> HttpProvider:
@@ -16,6 +15,8 @@ def ollama(model: str, *, num_ctx: int | None = None, **options: Unpack[Provider
         options["context_window"] = num_ctx
     address = options.get("base_url") or _default_address()
     keys = ("OLLAMA_API_KEY",) if urlsplit(address).hostname == "ollama.com" else ()
+    from .._protocols.ollama import Ollama
+
     return Ollama(model, Host("ollama", address, keys), **options)
 
 

@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from .._http.provider import HttpProvider, ProviderOptions
 from .._http.service import Host
 from .._protocols.chat import ChatCompletions, Dialect
-from .._protocols.responses import Responses
 
 HOST = Host(
     "openai",
@@ -30,4 +29,6 @@ def openai(
         raise ValueError(f'api must be "responses" or "chat", not {api!r}.')
     if api == "chat":
         return ChatCompletions(model, HOST, _OWN_DIALECT, **options)
+    from .._protocols.responses import Responses
+
     return Responses(model, HOST, **options)
