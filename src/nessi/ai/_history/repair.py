@@ -93,10 +93,9 @@ class Repairer:
         """How many messages it will not look at again."""
         return self._start
 
-    def advance(self, messages: Sequence[Message], new_from: int) -> list[Round]:
-        """The rounds not returned as finished before. All but the last one are finished."""
+    def advance(self, messages: Sequence[Message], new_from: int) -> Iterator[Round]:
+        """The rounds not given as finished before. All but the last one are finished. Read it to its end."""
         self._refuse_new_files(messages[new_from:])
-        rounds = []
         blocks, start, is_paused = self._blocks, self._start, self._is_paused
         results: list[ToolResultMessage] = []
         user: list[Text | File] = []
@@ -116,7 +115,7 @@ class Repairer:
                 if is_paused and not (results or user):
                     usable = blocks + usable
                 else:
-                    rounds.append(self._round(blocks, results, user))
+                    yield self._round(blocks, results, user)
                 blocks, start, results, user = usable, index + 1, [], []
                 is_paused = message.paused and any(block.origin for block in usable)
         last = self._round(blocks, results, user)
@@ -124,7 +123,7 @@ class Repairer:
             last.user = []
         self._blocks, self._start, self._is_paused = blocks, start, is_paused
         self._used_ids.difference_update(result.call_id for result in last.results)
-        return [*rounds, last]
+        yield last
 
     def _usable_part(self, part: Part) -> list[Text | File]:
         if isinstance(part, File):

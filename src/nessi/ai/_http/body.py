@@ -1,12 +1,13 @@
 """A request as bytes. Each finished round is encoded once, which also keeps the prefix stable for caches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from ..._base.json import encode
-from .._history.repair import Repairer, Rules
+from .._history.repair import Repairer, Round, Rules
 from .._messages import Message
 from .._request import Request, VendorTool
 from .._tools import no_such_tool
@@ -46,19 +47,29 @@ class BodyEncoder:
         history = request.messages if type(request.messages) is list else list(request.messages)
         if history[: len(self._settled)] != self._settled:  # quick, since a list compares identities first
             self._start_again()
-        *finished, last = self._repairer.advance(history, request.new_from)
+        try:
+            last = self._add_finished(self._repairer.advance(history, request.new_from))
+        except BaseException:
+            self._start_again()
+            raise
         self._settled += history[len(self._settled) : self._repairer.settled]
-        for start in range(0, len(finished), _ROUNDS_AT_ONCE):
+        end = b"".join((self._filling, memoryview(encode(provider.messages(last)))[1:], b"}"))
+        return [self._head, *self._pieces, end] if self._pieces else [self._head + end]
+
+    def _add_finished(self, rounds: Iterator[Round]) -> Round:
+        """Returns the last round, which can still grow."""
+        last = next(rounds)
+        while some := list(islice(rounds, _ROUNDS_AT_ONCE)):
             messages: list[Any] = []
-            for round in finished[start : start + _ROUNDS_AT_ONCE]:
-                messages += provider.messages(round)
+            for following in some:
+                messages += self._provider.messages(last)
+                last = following
             self._filling += memoryview(encode(messages))[1:-1]
             self._filling += b","
             if len(self._filling) >= _PIECE_BYTES:
                 self._pieces.append(bytes(self._filling))
                 self._filling.clear()
-        end = b"".join((self._filling, memoryview(encode(provider.messages(last)))[1:], b"}"))
-        return [self._head, *self._pieces, end] if self._pieces else [self._head + end]
+        return last
 
     def _settings(self, options: Request) -> dict[str, Any]:
         try:
