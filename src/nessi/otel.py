@@ -18,7 +18,14 @@ __all__ = ["instrument"]
 
 _Attributes: TypeAlias = dict[str, Any]
 
-_PROVIDER_NAMES = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
+_PROVIDER_NAMES = {
+    "azure": "azure.ai.openai",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+    "bedrock": "aws.bedrock",
+    "vertex": "gcp.vertex_ai",
+}
 _FINISH_REASONS = {"tool_use": "tool_call", "max_tokens": "length"}
 _TOKEN_BUCKETS = [4**power for power in range(14)]
 _SECOND_BUCKETS = [0.01 * 2**power for power in range(14)]
@@ -207,7 +214,9 @@ def _model(provider: Provider) -> _Attributes:
 
 
 def _address(provider: Provider) -> _Attributes:
-    url = urlsplit(provider.base_url if isinstance(provider, nessi.ai.HttpProvider) else "")
+    url = urlsplit(
+        provider.base_url if isinstance(provider, nessi.ai.HttpProvider | nessi.ai.Wrapper) else ""
+    )
     return {
         "server.address": url.hostname,
         "server.port": url.port or {"http": 80, "https": 443}.get(url.scheme),

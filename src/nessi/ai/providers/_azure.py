@@ -24,7 +24,7 @@ def azure(model: str, host: Host, dialect: Dialect, **options: Unpack[ProviderOp
 
 
 class _Deployment(ChatCompletions):
-    """Its name need not tell the model, so Responses is tried when a conversation holds a PDF."""
+    """Its name need not tell the model, so Responses is tried when the history holds a PDF, or the request a vendor's tool."""
 
     def __init__(self, model: str, host: Host, dialect: Dialect, **options: Unpack[ProviderOptions]) -> None:
         takes = options.get("media_types")
@@ -35,7 +35,9 @@ class _Deployment(ChatCompletions):
 
     async def send(self, request: Request, outlet: Outlet) -> Completion:
         refusal = None
-        if self._responses and has_file(request.messages, _PDF):
+        if self._responses and (
+            len(request.functions) < len(request.tools) or has_file(request.messages, _PDF)
+        ):
             try:
                 return await self._responses.send(request, outlet)
             except ProviderError as error:
