@@ -24,7 +24,7 @@ def azure(model: str, host: Host, dialect: Dialect, **options: Unpack[ProviderOp
 
 
 class _Deployment(ChatCompletions):
-    """Its name need not tell the model, so Responses is tried when the history holds a PDF, or the request a vendor's tool."""
+    """Its name need not tell the model, so Responses is tried for a PDF or a vendor's tool."""
 
     def __init__(self, model: str, host: Host, dialect: Dialect, **options: Unpack[ProviderOptions]) -> None:
         takes = options.get("media_types")
