@@ -168,6 +168,9 @@ Record: TypeAlias = (
 )
 
 
+_BLOCKS_OF_FORMAT_1 = frozenset({Text, Thinking, ToolCall})
+
+
 def lowest_format(record: Record) -> int:
     """Format 1 passes over keys that it does not know, so 2 is also needed where that would change the meaning."""
     match record:
@@ -194,6 +197,6 @@ def lowest_format(record: Record) -> int:
 
 def _fits_format_1(message: Message) -> bool:
     if isinstance(message, AssistantMessage):
-        return all(type(block) in (Text, Thinking, ToolCall) for block in message.content)
+        return _BLOCKS_OF_FORMAT_1.issuperset(map(type, message.content))
     parts = message.files if isinstance(message, ToolResultMessage) else message.content
-    return not any(type(part) is File and part.url for part in parts)
+    return not (parts and any(type(part) is File and part.url for part in parts))

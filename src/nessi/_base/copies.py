@@ -1,5 +1,6 @@
 """Copies for the application, so that nothing it does to them changes a call or the history."""
 
+from functools import cache
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -10,18 +11,25 @@ from .json import copy_json
 T = TypeVar("T", bound=Struct)
 
 _JSON_FIELDS = frozenset({"args", "data", "edited_args", "extra", "result", "value"})
+_HOLD_STRUCTS = frozenset({"content", "files", "citations", "via", "historical_result", "answer", "request"})
 
 
 def detached(value: T) -> T:
     """A message, a block or an event that shares no list or dict with the given one."""
     changes: dict[str, Any] = {}
-    for name in value.__struct_fields__:
+    for name in _mutable_fields(type(value)):
         field = getattr(value, name)
+        if field is None or field == ():
+            continue
         if name in _JSON_FIELDS:
-            if field is not None:
-                changes[name] = copy_json(field)
-        elif type(field) is list:
-            changes[name] = [detached(each) if isinstance(each, Struct) else each for each in field]
-        elif name in ("historical_result", "answer", "request") and field:
+            changes[name] = copy_json(field)
+        elif isinstance(field, (list, tuple)):
+            changes[name] = [each if isinstance(each, str) else detached(each) for each in field]
+        else:
             changes[name] = detached(field)
     return replace(value, **changes) if changes else value
+
+
+@cache
+def _mutable_fields(kind: type[Struct]) -> list[str]:
+    return [name for name in kind.__struct_fields__ if name in _JSON_FIELDS | _HOLD_STRUCTS]

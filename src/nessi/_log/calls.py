@@ -43,6 +43,9 @@ class OpenCall:
     asked: dict[int, Asked] = field(default_factory=dict)
     """By position: 0 is what it needs before it starts."""
     answers: dict[str, Answer] = field(default_factory=dict)
+    answer: Answer | None = None
+    """To the call itself: its approval or denial, or a client tool's result."""
+    edited_args: dict[str, Any] | None = None
 
     def apply(self, record: Asked | Answered | CallStarted) -> None:
         self.state = _MOVES[self.state, type(record)]
@@ -52,18 +55,9 @@ class OpenCall:
                 self.answers.clear()
         elif isinstance(record, Answered):
             self.answers.setdefault(record.answer.call_id, record.answer)
-
-    @property
-    def answer(self) -> Answer | None:
-        """To the call itself: its approval or denial, or a client tool's result."""
-        return self.answers.get(self.call.id)
-
-    @property
-    def edited_args(self) -> dict[str, Any] | None:
-        answer = self.answer
-        if isinstance(answer, ApprovalResponse) and answer.approved and answer.args != self.call.args:
-            return answer.args
-        return None
+        self.answer = answer = self.answers.get(self.call.id)
+        approved_args = answer.args if isinstance(answer, ApprovalResponse) and answer.approved else None
+        self.edited_args = None if approved_args == self.call.args else approved_args
 
     @property
     def to_run(self) -> ToolCall:

@@ -9,7 +9,7 @@ from .._base.ids import new_id
 from .._base.json import encode
 from .._errors import StoreConflict, StoreError, StoreTimeout, logger, safe_text
 from ..ai import Issue
-from ..records import Nested, Record, lowest_format
+from ..records import Answered, Nested, Record, lowest_format
 from .checkpoints import due_checkpoint
 from .conversation import Conversation, Path, nested
 from .reading import fold, is_same, read_on
@@ -90,9 +90,11 @@ class Journal:
         saved = len(self.unsaved_issues)
         if saved:
             records[0].issues = self.unsaved_issues.copy()
-        await self._log.write(
-            [nested(self._path, each) for each in records] if self._path else records, self.on_cancel
-        )
+        async with self._log.turn:
+            wrapped = [nested(self._path, each) for each in records] if self._path else records
+            if isinstance(wrapped[0], (Nested, Answered)) and not self._log.conversation.takes(wrapped[0]):
+                raise CallEnded("The call that this loop runs in has ended.")
+            await self._log.write(wrapped, self.on_cancel)
         del self.unsaved_issues[:saved]
 
 
@@ -102,7 +104,7 @@ class _Log:
         self.writer = new_id()
         self.usable = False
         self.taken_ids: set[str] = set()
-        self._turn = asyncio.Lock()
+        self.turn = asyncio.Lock()
 
     async def read(self, loop_id: str | None, resumes: bool) -> Conversation:
         known = await fold(self.store, loop_id, resumes=resumes)
@@ -110,36 +112,30 @@ class _Log:
         return known
 
     async def write(self, records: Sequence[Record], on_cancel: Callable[[], None]) -> None:
-        async with self._turn:
-            if not self.usable:
-                raise StoreError("Could not write to the store, since an earlier write has failed.")
-            if not self.conversation.takes(records[0]):
-                raise CallEnded("The call that this loop runs in has ended.")
-            now = time.time()
-            for record in records:
-                self._stamp(record, now)
+        if not self.usable:
+            raise StoreError("Could not write to the store, since an earlier write has failed.")
+        now = time.time()
+        for record in records:
+            self._stamp(record, now)
+        try:
             try:
-                await self._commit(records, on_cancel)
-                self.conversation.size += self.store._last_size
-                for record in records:
-                    self.conversation.apply(record)
-            except BaseException:
-                self.usable = False
-                raise
+                await self._append(records)
+            except asyncio.CancelledError:
+                # Only the event loop's shutdown gets here, and it waits for this task.
+                on_cancel()
+                if not await self._has_landed(records[0]):
+                    await self._append(records)
+            self.conversation.size += self.store._last_size
+            for record in records:
+                self.conversation.apply(record)
+        except BaseException:
+            self.usable = False
+            raise
 
     def _stamp(self, record: Record, now: float) -> None:
         record.v, record.at, record.writer = lowest_format(record), now, self.writer
         if type(record) is Nested:
             self._stamp(record.record, now)
-
-    async def _commit(self, records: Sequence[Record], on_cancel: Callable[[], None]) -> None:
-        try:
-            await self._append(records)
-        except asyncio.CancelledError:
-            # Only the event loop's shutdown gets here, and it waits for this task.
-            on_cancel()
-            if not await self._has_landed(records[0]):
-                await self._append(records)
 
     async def _append(self, records: Sequence[Record]) -> None:
         try:

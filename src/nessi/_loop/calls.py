@@ -96,6 +96,8 @@ class Calls:
 
     async def close(self, *, for_good: bool) -> None:
         """Stop what still runs, keep what has returned, and give every start event its end."""
+        if not self._announced:
+            return
         try:
             await self._cancel([each.job for each in self._announced if each.job], for_good=for_good)
             for each in self._announced.copy():

@@ -128,7 +128,8 @@ class Channel:
                 return events or None
             self._wake_reader = wake
             caught_up, self._caught_up = self._caught_up, []
-        _resolve_all(caught_up)
+        if caught_up:
+            _resolve_all(caught_up)
         return events
 
 

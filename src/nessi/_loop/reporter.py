@@ -1,9 +1,8 @@
 """How a loop speaks to its application: events to the reader, issues to both reader and log, and callbacks."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple, TypeVar, overload
 
 from .._base.callbacks import MaybeAwaitable, settled
 from .._base.json import scrub
@@ -90,15 +89,9 @@ class Reporter:
         self.report(Issue("runtime_error", text, retryable=source == "store", reason=source))
         return Refused("error") if source == "middleware" else Ended("error")
 
-    @contextmanager
-    def calling(self, source: str) -> Iterator[None]:
+    def calling(self, source: str) -> "_Calling":
         """Around code whose failure ends the loop, with `source` as the reason."""
-        try:
-            yield
-        except Ended:
-            raise
-        except Exception as error:
-            raise self.fail(error, source) from None
+        return _Calling(self, source)
 
     @overload
     async def consult(
@@ -117,3 +110,15 @@ class Reporter:
             return await self.consult("middleware", hooks, *args)
         with self.calling("middleware"):
             return await within_grace(hooks, *args)
+
+
+class _Calling(NamedTuple):
+    reporter: Reporter
+    source: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and isinstance(error, Exception) and not isinstance(error, Ended):
+            raise self.reporter.fail(error, self.source) from None

@@ -3,9 +3,9 @@
 Each step asks the log what comes next, so resuming after a pause or a crash is this same code.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -47,8 +47,7 @@ class Turns:
         if conversation.open_calls:  # left by a pause or a crash
             speaker = self.team.speaker
             await speaker.resolve_tools(self.reporter)
-            with self._turn(speaker, len(loop.turns) - 1, resumed=True):
-                await self._run_calls(speaker)
+            await self._take_turn(speaker, None)
         search, compacted = None, False
         while not conversation.open_calls:
             speaker = self.team.speaker
@@ -65,9 +64,7 @@ class Turns:
                 continue  # that took time and credits, so look at everything again
             request = await speaker.next_request(self.reporter, is_first=not loop.has_reply)
             search = search or self.requests.search(speaker)
-            with self._turn(speaker, len(loop.turns)):
-                problem = await self._ask_model(speaker, request, search)
-                await self._run_calls(speaker)
+            problem = await self._take_turn(speaker, partial(self._ask_model, speaker, request, search))
             if not problem:
                 search, compacted = None, False
             elif search.needs_room and await self.compaction.make_room(speaker, search.rounds):
@@ -95,14 +92,20 @@ class Turns:
         limit = self.team.leader.max_turns
         return "max_turns" if limit and self.loop.turn_count >= limit else None
 
-    @contextmanager
-    def _turn(self, speaker: Speaker, index: int, *, resumed: bool = False) -> Iterator[None]:
+    async def _take_turn(
+        self, speaker: Speaker, ask: Callable[[], Awaitable[Issue | None]] | None
+    ) -> Issue | None:
+        """Without `ask`, it is the last turn again, to finish the calls that were left open."""
         reporter, turns = self.reporter, self.loop.turns
+        index = len(turns) if ask else len(turns) - 1
         reporter.enter_turn(speaker.agent.agent_id, index)
-        reporter.emit(TurnStart(resumed, **reporter.scope))
+        reporter.emit(TurnStart(not ask, **reporter.scope))
         try:
             with reporter.calling("loop"):
-                yield
+                problem = await ask() if ask else None
+                if self.journal.conversation.open_calls:
+                    await self._run_calls(speaker)
+                return problem
         finally:
             message = turns[index].message if index < len(turns) and reporter.channel.has_reader else None
             reporter.emit(TurnEnd(message and detached(message), **reporter.scope))
@@ -131,15 +134,12 @@ class Turns:
         return exchange.failure or non_answer
 
     async def _run_calls(self, speaker: Speaker) -> None:
-        if self.journal.conversation.open_calls:
-            calls = Calls(speaker, self.journal, self.control, self.reporter, self.inbox)
-            try:
-                with self.reporter.calling(
-                    "loop"
-                ):  # so that a failed write is reported before the calls' ends
-                    await calls.run()
-            finally:
-                await calls.close(for_good=self.control.stopping == "aborted")
+        calls = Calls(speaker, self.journal, self.control, self.reporter, self.inbox)
+        try:
+            with self.reporter.calling("loop"):  # so that a failure is reported before the calls' ends
+                await calls.run()
+        finally:
+            await calls.close(for_good=self.control.stopping == "aborted")
 
 
 def _non_answer(completion: Completion) -> Issue | None:
