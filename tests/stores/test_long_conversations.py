@@ -13,6 +13,7 @@ from nessi.stores import Postgres, SQLite
 from nessi.testing import Scripted
 from tests.stores.histories import Actor
 from tests.stores.support import chat, history, sql
+from tests.support import server
 
 
 def opened(place, **options):
@@ -109,8 +110,8 @@ def damage(place, position):
     sql(place, f"UPDATE nessi_records SET body = 'damaged' WHERE position = {position}")
 
 
-async def compact(store):
-    await nessi.Agent(Scripted(), compactor=lambda ctx: ("Greetings.", len(ctx.messages) - 2)).compact(
+async def compact(store, keep=2):
+    await nessi.Agent(Scripted(), compactor=lambda ctx: ("Greetings.", len(ctx.messages) - keep)).compact(
         store=store
     )
 
@@ -201,3 +202,56 @@ async def test_the_cache_keeps_to_its_limit(tmp_path, chars, conversations, loop
         finally:
             tracemalloc.stop()
     assert limit / 4 < held < limit * 1.25
+
+
+async def test_after_a_checkpoint_old_call_ids_stay_taken_and_old_usage_does_not_count(db):
+    async def look():
+        return "x" * 40_000
+
+    def agent(**options):
+        return nessi.Agent(Scripted(nessi.ToolCall("same", "look", {}), "Seen."), tools=[look], **options)
+
+    await agent().run("Look.", store=db.session("a"))
+    await compact(db.session("a"), keep=1)
+    tokens = []
+    await agent(compactor=nessi.summarize(), compact_at=lambda ctx: tokens.append(ctx.tokens)).run(
+        "Again.", store=db.session("a")
+    )
+    ids = [each.call_id for each in await db.session("a").messages() if each.role == "tool_result"]
+    assert len(set(ids)) == 2
+    assert tokens[0] < 1000
+
+
+async def test_a_kept_encoding_sends_the_same_bytes_as_a_fresh_one(db, place):
+    @nessi.tool(historical=lambda *seen: "seen")
+    async def look():
+        return "x" * 300
+
+    def reply(request):
+        is_asked = request.json["messages"][-1]["role"] == "user"
+        return (
+            server.chat(server.chat_call("look", "{}"), finish="tool_calls")
+            if is_asked
+            else server.chat("Seen.")
+        )
+
+    chance = random.Random(0)
+    async with server.Server(reply) as vendor, opened(place) as rival:
+        provider = nessi.ai.openai_compatible("m", base_url=vendor.url, api_key="k")
+        for number in range(25):
+            loops = await db.session("a").loops()
+            if loops and number % 4 == 0:
+                await chance.choice([db, rival]).session("a").rewind(chance.choice(loops[-3:]).loop_id)
+            if number == 15:
+                await compact(rival.session("a"))
+            agent = nessi.Agent(
+                provider, tools=[look], system_prompt=chance.choice(["Be brief.", "Be kind."])
+            )
+            sent = []
+            for store in (
+                WholeLog(await db.session("a").load(0)),
+                chance.choice([db, db, db, rival]).session("a"),
+            ):
+                await agent.run(f"Question {number}", store=store)
+                sent.append(vendor.requests[-2].body)
+            assert sent[0] == sent[1]
