@@ -75,6 +75,8 @@ def copy_json(value: T) -> T:
 def to_json(value: object) -> str:
     """Write an event, message, answer or record, or a list of them."""
     try:
+        return _encode(value).decode()
+    except UnicodeEncodeError:
         return encode(value).decode()
     except TypeError:  # a loop's typed output
         return encode(msgspec.to_builtins(value, enc_hook=_by_pydantic)).decode()

@@ -163,12 +163,19 @@ class Repairer:
         return [] if not says_something else as_written(blocks) if has_tags else blocks
 
     def _round(self, blocks: list[Block], stored: list[ToolResultMessage], user: list[Text | File]) -> Round:
-        repaired, results = [], []
+        if len(blocks) == 1 and type(blocks[0]) is Text and user:  # half of a usual history
+            return Round(blocks, [], user)
+        repaired, results, used_ids = [], [], self._used_ids
         made: tuple[Text | File, ...] = ()
         for block in blocks:
             if type(block) is ToolCall:
-                result = _take_result(block, stored)
-                call_id = self._wire_id(block.id)
+                call_id = block.id
+                result = (
+                    stored.pop(0) if stored and stored[0].call_id == call_id else _take_result(block, stored)
+                )
+                if call_id in used_ids or not self._id_fits(call_id):
+                    call_id = self._wire_id(call_id)
+                used_ids.add(call_id)
                 name = self._names.get(block.name) or self._wire_name(block.name)
                 if call_id != block.id or name != block.name:
                     block = replace(block, id=call_id, name=name)
@@ -194,7 +201,6 @@ class Repairer:
     def _wire_id(self, call_id: str) -> str:
         while call_id in self._used_ids or not self._id_fits(call_id):
             call_id = hashlib.sha256(ascii((call_id, len(self._used_ids))).encode()).hexdigest()[:9]
-        self._used_ids.add(call_id)
         return call_id
 
     def _wire_name(self, name: str) -> str:
@@ -256,7 +262,7 @@ def _as_text(file: File) -> str:
 
 
 def _take_result(call: ToolCall, stored: list[ToolResultMessage]) -> ToolResultMessage:
-    """It is the first one, unless calls ran in parallel."""
+    """Where calls ran in parallel, or one has no result."""
     for position, result in enumerate(stored):
         if result.call_id == call.id:
             return stored.pop(position)
