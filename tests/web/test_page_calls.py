@@ -374,3 +374,20 @@ async def test_progress_images_and_documents_show_on_the_closed_card(page, datab
         async with page.expect_download() as saving:
             await page.get_by_role("button", name="r.pdf").click()
         assert (await (await saving.value).path()).read_bytes() == b"%PDF-1"
+
+
+async def test_a_card_opens_again_if_only_the_loop_can_tell_that_an_edit_is_invalid(
+    page, database, refund, refunded
+):
+    agent = Agent(Scripted(call("refund", order=7), "Done."), tools=lambda ctx: [refund])
+    async with chat(page, agent, database):
+        await send(page, "Refund")
+        await click(page, "Edit arguments")
+        await page.get_by_label("order").fill("seven")
+        async with page.expect_response("**/answers"):
+            await click(page, "Approve")
+        await expect(page.locator(".request").get_by_role("alert")).to_contain_text("order")
+        await page.get_by_label("order").fill("8")
+        await click(page, "Approve")
+        await idle(page)
+    assert refunded == [8]

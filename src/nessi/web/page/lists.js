@@ -47,6 +47,7 @@ export class Inbox {
   #open = new Map();
   #cards = new Map();
   #reads = 0;
+  #edition = 0;
   #empty = h("p", { className: "note" }, "Nothing waits for your approval.");
 
   constructor(onAnswer) {
@@ -56,7 +57,7 @@ export class Inbox {
   async load() {
     const read = ++this.#reads;
     const open = await get(`approvals?limit=${PAGE}`);
-    if (read === this.#reads) this.#open = new Map(open.map((each) => [each.id, each]));
+    if (read > this.#edition) [this.#open, this.#edition] = [new Map(open.map((each) => [each.id, each])), read];
   }
 
   /** Cards stay, in the order in which they came, until the user leaves the inbox. */
@@ -67,10 +68,11 @@ export class Inbox {
     setText($("count"), size ? `${size}${size === PAGE ? "+" : ""}` : "");
     if (!isShown) this.#cards.clear();
     for (const [id, { request, owner, tool }] of isShown ? this.#open : []) {
-      const send = ({ approved, reason, args }) => post(`approvals/${encodeURIComponent(id)}`, { approved, reason, args }).finally(this.onAnswer);
+      const path = `approvals/${encodeURIComponent(id)}`;
+      const send = ({ approved, reason, args }) => post(path, { approved, reason, args }).then(() => this.#reads).finally(this.onAnswer);
       if (!this.#cards.has(id)) this.#cards.set(id, { card: new RequestCard(request, send), owner, tool });
     }
-    const drawCard = ([id, { card, owner, tool }]) => card.show({ owner, tool, mayAnswer: true, closed: this.#open.has(id) ? null : "No longer open" });
+    const drawCard = ([id, { card, owner, tool }]) => card.show({ owner, tool, edition: this.#edition, mayAnswer: true, closed: this.#open.has(id) ? null : "No longer open" });
     place($("inbox"), [...[...this.#cards].map(drawCard), isShown && !size && this.#empty]);
   }
 }

@@ -32,8 +32,7 @@ export function holdMoved() {
 export class RequestCard {
   element = h("div", { className: "request", tabIndex: -1, role: "group" });
   underPointer = null;
-  /** What this page has sent, until the history tells it too. */
-  answer = null;
+  #sent = null; // this page's answer, until the server tells it too
   #title = h("h2");
   #about = h("div", { className: "about" });
   #args = h("pre", { dir: "ltr" });
@@ -43,11 +42,12 @@ export class RequestCard {
   #outcome = h("p", { className: "outcome" });
   #buttons = [];
   #fields = new Map();
+  #isReopened = false;
   #heldUntil = 0;
   #timer = 0;
   #state = {};
 
-  /** `send(answer)` resolves once the answer is stored. */
+  /** `send(answer)` stores the answer, and gives the last `edition` of the server's state that cannot know of it. */
   constructor(request, send) {
     Object.assign(this, { request, send, isResult: request.kind === "client_tool" });
     this.element.ariaLabel = request.name;
@@ -68,7 +68,9 @@ export class RequestCard {
   show(state) {
     const { tool, mayAnswer, closed, owner } = (this.#state = { ...state, tool: state.tool ?? this.#state.tool });
     const { name, args, message, approver, agentId, via } = this.request;
-    const answer = state.answer ?? this.answer;
+    if (!closed && state.edition > this.#sent?.edition) [this.#sent, this.#isReopened] = [null, true];
+    if (this.#isReopened) this.#complain(state.complaint ?? "The edited arguments were not accepted, so the request is open again.");
+    const answer = state.answer ?? this.#sent?.answer;
     const isOpen = !answer && !closed;
     const need = this.isResult ? " waits for its result" : mayAnswer ? " needs your approval" : ` needs approval${approver ? ` by ${approver}` : ""}`;
     const asker = [via?.length && agentId && `Asked by ${agentId}`, owner && `For ${owner}`].filter(Boolean).join(" · ");
@@ -108,16 +110,20 @@ export class RequestCard {
     for (const card of open) card.hold();
     this.element.focus({ preventScroll: true });
     this.#controls.disabled = this.#problem.hidden = true;
+    this.#isReopened = false;
     try {
       const answer = { callId: this.request.callId, ...made() };
-      await this.send(answer);
-      this.answer = answer;
+      this.#sent = { answer, edition: await this.send(answer) };
       this.show(this.#state);
     } catch (error) {
-      this.#problem.hidden = false;
-      setText(this.#problem, error instanceof RangeError ? error.message : explain(error));
+      this.#complain(error instanceof RangeError ? error.message : explain(error));
     }
     this.#controls.disabled = false;
+  }
+
+  #complain(text) {
+    this.#problem.hidden = false;
+    setText(this.#problem, text);
   }
 
   #toggleEditor(toggle) {

@@ -126,7 +126,8 @@ function stateOf({ id, isOpen }, result, activity, { history, isRunning }) {
   if (answer?.approved === false) return ["failed", "denied"];
   if (state === "started" || activity?.isReached) return isRunning ? ["running", "running"] : ["unsure", MAY_HAVE_RUN];
   if (answer) return ["queued", answer.approved ? "approved" : "answered"];
-  return ["queued", !isRunning ? "not started" : isOpen ? "preparing" : "queued"];
+  if (!isRunning) return ["queued", state ? "not started" : "no result"];
+  return ["queued", isOpen ? "preparing" : "queued"];
 }
 
 class Thinking {

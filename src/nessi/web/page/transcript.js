@@ -85,17 +85,17 @@ class LoopView {
     const under = ({ via, callId }) => via?.[0] ?? callId;
     const pending = new Map(this.isLatest ? history.pending.map((request) => [request.callId, request]) : []);
     const answered = [...history.approvals.values()].map(({ request }) => request).filter((request) => calls.has(under(request).replace(/_q\d+_\w+$/, "")));
+    const send = (answer) => this.chat.answer(answer).then(() => this.chat.history.edition);
     for (const request of [...answered, ...pending.values()]) {
-      if (!this.#cards.has(request.callId)) this.#cards.set(request.callId, new RequestCard(request, (answer) => this.chat.answer(answer)));
+      if (!this.#cards.has(request.callId)) this.#cards.set(request.callId, new RequestCard(request, send));
     }
     return [...this.#cards].map(([id, card]) => {
       const isOpen = pending.has(id);
       const result = this.loop.messages.find(({ callId }) => callId === id);
       const given = card.isResult && result && !NEVER_RAN.includes(result.result?.reason) ? { ...result, type: "tool_result" } : null;
-      // An edit that proves invalid opens its request again.
-      if (isOpen && card.answer && history.edition > (card.answeredAt ??= history.edition) + 1) card.answer = card.answeredAt = null;
-      const answer = isOpen ? null : (history.approvals.get(id)?.answer ?? history.calls.get(id)?.answer ?? card.answer ?? given);
-      const state = { answer, tool: history.tools[id], mayAnswer: history.answerable.includes(id), closed: isOpen ? null : "No longer open" };
+      const answer = isOpen ? null : (history.approvals.get(id)?.answer ?? history.calls.get(id)?.answer ?? given);
+      const complaint = this.loop.issues?.findLast(({ reason, callId }) => reason === "invalid_edit" && callId === id)?.message;
+      const state = { answer, complaint, edition: history.edition, tool: history.tools[id], mayAnswer: history.answerable.includes(id), closed: isOpen ? null : "No longer open" };
       return { callId: under(card.request), element: card.show(state) };
     });
   }
