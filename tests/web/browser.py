@@ -4,6 +4,7 @@ import base64
 from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
+import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.outside import program
@@ -16,24 +17,27 @@ OFFLINE = ["--disable-background-networking", "--no-proxy-server", f"--host-reso
 PNG = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 )
+IN_CHROMIUM = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]  # a module shares one browser
 
 
 @asynccontextmanager
-async def chromium(**options):
-    """A tab. An uncaught error or a breach of the Content Security Policy, in any tab, fails the test."""
-    executable, errors = program("chromium"), []
+async def chromium():
+    executable = program("chromium")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=executable, args=OFFLINE)
-        context = await browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
-        context.on("weberror", lambda failure: errors.append(failure.error.stack))
-        context.on(
-            "console", lambda message: "Content Security" in message.text and errors.append(message.text)
-        )
-        try:
-            yield await context.new_page()
-        finally:
-            await browser.close()
-            assert errors == []
+        yield browser
+        await browser.close()
+
+
+@asynccontextmanager
+async def first_tab(browser):
+    """Of a new profile. An uncaught error or a breach of the Content Security Policy, in any tab, fails the test."""
+    context, errors = await browser.new_context(permissions=["clipboard-read", "clipboard-write"]), []
+    context.on("weberror", lambda failure: errors.append(failure.error.stack))
+    context.on("console", lambda message: "Content Security" in message.text and errors.append(message.text))
+    yield await context.new_page()
+    await context.close()
+    assert errors == []
 
 
 @asynccontextmanager

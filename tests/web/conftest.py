@@ -1,4 +1,5 @@
 import pytest
+import pytest_asyncio
 
 import nessi
 from nessi.stores import SQLite
@@ -52,9 +53,17 @@ def managed(refund):
     return nessi.Tool(refund, approver="manager")
 
 
-@pytest.fixture
-async def page():
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
     from tests.web.browser import chromium
 
-    async with chromium() as page:
+    async with chromium() as browser:
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(browser):
+    from tests.web.browser import first_tab
+
+    async with first_tab(browser) as page:
         yield page

@@ -3,16 +3,14 @@
 import asyncio
 from urllib.parse import urlsplit
 
-import pytest
-
 import nessi
 from nessi import Agent, ai
 from nessi.testing import Scripted
 from tests.support.server import Server, document
-from tests.web.browser import PNG, chat, chromium, click, expect, idle, named, second_tab, send
+from tests.web.browser import IN_CHROMIUM, PNG, chat, click, expect, idle, named, second_tab, send
 from tests.web.harness import Dictated, served
 
-pytestmark = pytest.mark.browser
+pytestmark = IN_CHROMIUM
 
 REFUND = Scripted.call("refund", order=7)
 
@@ -139,9 +137,10 @@ async def test_models_and_tools_text_stays_text(page, database):
         assert elsewhere.connections == 0
 
 
-async def test_conversations_on_a_narrow_screen(database):
+async def test_conversations_on_a_narrow_screen(page, database):
     agent = Agent(Scripted("A" * 300 + "\n```\n" + "B" * 300, "Two."))
-    async with chromium(viewport={"width": 360, "height": 640}) as page, chat(page, agent, database):
+    await page.set_viewport_size({"width": 360, "height": 640})
+    async with chat(page, agent, database):
         await send(page, "First")
         await expect(page.locator(".summary")).to_be_visible()
         assert await page.evaluate("() => document.getElementById('scroller').scrollWidth") <= 360

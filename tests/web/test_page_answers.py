@@ -1,15 +1,14 @@
 """The page, in headless Chromium: how an answer is shown and copied."""
 
-import pytest
 from pydantic import BaseModel
 
 import nessi
 from nessi import Agent
 from nessi.testing import Scripted
-from tests.web.browser import PNG, chat, click, copied, expect, idle, named, send
+from tests.web.browser import IN_CHROMIUM, PNG, chat, click, copied, expect, idle, named, send
 from tests.web.harness import Dictated
 
-pytestmark = pytest.mark.browser
+pytestmark = IN_CHROMIUM
 
 MATHS = ["2*3*4", "3*x**2 + 2*x**3", "__init__.py", r"\(\frac{a}{b}\)", "$$\nx^2\n- 3x\n$$"]
 DOCUMENT = """# Plan 😀

@@ -13,10 +13,10 @@ from nessi import Agent
 from nessi.stores import SQLite
 from nessi.testing import Scripted
 from tests.support.outside import ROOT
-from tests.web.browser import PNG, chat, click, expect, idle, named, second_tab, send
+from tests.web.browser import IN_CHROMIUM, PNG, chat, click, expect, idle, named, second_tab, send
 from tests.web.harness import Dictated, process, served
 
-pytestmark = pytest.mark.browser
+pytestmark = IN_CHROMIUM
 
 call = Scripted.call
 

@@ -9,9 +9,9 @@ import pytest
 import nessi
 from nessi import Agent, ai
 from tests.support.outside import live_url
-from tests.web.browser import chat, click, expect, send
+from tests.web.browser import IN_CHROMIUM, chat, click, expect, send
 
-pytestmark = [pytest.mark.browser, pytest.mark.live, pytest.mark.timeout(400)]
+pytestmark = [*IN_CHROMIUM, pytest.mark.live, pytest.mark.timeout(400)]
 
 SLOW = {"timeout": 150_000}
 STORY = "Tell me a long story about a kettle."

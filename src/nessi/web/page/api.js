@@ -45,7 +45,6 @@ export async function request(method, path, options = {}) {
 
 function wordsFor(status, error) {
   if (status === 401 && signIn === "site") return "You are no longer signed in. Sign in again; what you wrote is kept.";
-  if (status === 401 && IS_LOCAL && location.pathname === "/") return "Sign in first. With nessi serve, open the link that it printed last.";
   if (status === 401) return error ?? "Sign in first.";
   if (status === 413) return "This message is too large.";
   return error ?? (status >= 500 ? "The server has a problem. Try again in a moment." : "The server refused this.");

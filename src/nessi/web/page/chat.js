@@ -107,9 +107,9 @@ export class Chat {
 
   async earlier() {
     const { history } = this;
-    const first = history.loops[0].loopId;
-    const page = await get(`${this.path}?${PAGE}&before=${encodeURIComponent(first)}`);
-    if (history.loops[0]?.loopId === first) history.addEarlier(page);
+    const { earlier } = history;
+    const page = await get(`${this.path}?${PAGE}&before=${earlier}`);
+    if (history.earlier === earlier) history.addEarlier(page);
     this.onChange();
   }
 

@@ -4,7 +4,8 @@
 export class History {
   loops = [];
   imported = [];
-  more = false;
+  /** Where the page in front of these loops ends, or null. */
+  earlier = null;
   running = false;
   pending = [];
   answerable = [];
@@ -30,15 +31,15 @@ export class History {
     if (this.live) fold(this.live, event, this.agentId);
   }
 
-  addEarlier({ loops, more, imported = [], approvals = [] }) {
-    Object.assign(this, { loops: [...loops, ...this.loops], more, imported, edition: this.edition + 1 });
+  addEarlier({ loops, earlier = null, imported = [], approvals = [] }) {
+    Object.assign(this, { loops: [...loops, ...this.loops], earlier, imported, edition: this.edition + 1 });
     for (const each of approvals) this.approvals.set(each.request.callId, each);
   }
 
-  #replace({ loops, more, imported = [], live, calls = [], approvals = [], steering, ...frame }) {
-    const known = more ? this.loops.findIndex(({ loopId }) => loopId === loops[0]?.loopId) : -1;
+  #replace({ loops, earlier = null, imported = [], live, calls = [], approvals = [], steering, ...frame }) {
+    const known = earlier !== null ? this.loops.findIndex(({ loopId }) => loopId === loops[0]?.loopId) : -1;
     if (known > 0) this.loops = [...this.loops.slice(0, known), ...loops];
-    else Object.assign(this, { loops, more, imported, approvals: new Map() });
+    else Object.assign(this, { loops, earlier, imported, approvals: new Map() });
     const { version, running, agentId, pending = [], answerable = [], tools = {} } = frame;
     const size = JSON.stringify([version, running, live?.events]).length;
     if (size !== this.#liveSize || version !== this.version) this.heardAt = Date.now();

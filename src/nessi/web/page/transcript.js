@@ -25,7 +25,7 @@ export class Transcript {
     const loops = [...(history.imported.length ? [{ messages: history.imported, final: true }] : []), ...history.loops];
     place(this.element, [
       isGone && views.get("gone", () => h("p", { className: "note" }, "This conversation does not exist any more.")),
-      history.more && views.get("earlier", () => button("Earlier messages", () => this.#earlier(), "earlier")),
+      history.earlier !== null && views.get("earlier", () => button("Earlier messages", () => this.#earlier(), "earlier")),
       ...loops.map((loop) => views.get(`loop ${loop.loopId}`, () => new LoopView(this)).draw(loop)),
     ]);
   }
