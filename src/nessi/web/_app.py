@@ -258,16 +258,10 @@ class App:
             }
             for each in sessions
         ]
-        cursors = [str(each["cursor"]) for each in listed]
-        # The conversation that ended the last page may have been written to or deleted since.
-        start = (
-            cursors.index(before) + 1
-            if before in cursors
-            else sum(x > before for x in cursors)
-            if before
-            else 0
-        )
-        return json_response(listed[start:][: _limit(request)])
+        if before:  # the conversation that it names may have been written to or deleted since
+            cursors = [str(each["cursor"]) for each in listed]
+            del listed[: cursors.index(before) + 1 if before in cursors else sum(x > before for x in cursors)]
+        return json_response(listed[: _limit(request)])
 
     async def _history(self, request: Request, user: str) -> Response:
         conversation, before = self._conversation(request, user), _before(request)
@@ -282,7 +276,7 @@ class App:
 
     async def _state(self, request: Request, user: str) -> Response:
         conversation = self._conversation(request, user)
-        running = await conversation.store.is_claimed()
+        running = conversation.key in self._hub.running or await conversation.store.is_claimed()
         return json_response(
             {"version": version_of((await conversation.existing()).stored), "running": running}
         )

@@ -140,6 +140,7 @@ class Running(Live):
         self._agent, self._loop = agent, loop
         self._paused_for: set[str] = set()
         self._patience: asyncio.TimerHandle | None = None
+        self._giving_up: asyncio.Task[None] | None = None
         super().__init__(store, self._run(resume, check))
 
     def pause(self) -> None:
@@ -212,5 +213,6 @@ class Running(Live):
         """Whoever answered while this loop was pausing has seen it run, and has left it to this worker."""
         if not self._paused_for:
             return False
-        pending = (await self.store.snapshot(last=1)).pending
-        return bool(self._paused_for - {request.call_id for request in pending})
+        stored = await self.store.snapshot(last=1)
+        answered = self._paused_for - {request.call_id for request in stored.pending}
+        return bool(answered) and stored.loop_id == self.loop_id
