@@ -338,7 +338,7 @@ class App:
         if not body.text.strip():
             raise HTTPException(400, "A steering message cannot be empty.")
         _check_id(body.id, "A steering message's")
-        await conversation.steer(body.text, body.id, stored)
+        await conversation.steer(body.text, body.id, stored, body.loop_id)
         return Response(status_code=202)
 
     async def _abort(self, request: Request, user: str) -> Response:
@@ -346,7 +346,7 @@ class App:
         body: _Body = await _optional_body(request, _Body)
         if body.loop_id is not None or conversation.key not in self._hub.running:
             await _as_shown(conversation, body)
-        await conversation.abort()  # without the lock, whose holder may be waiting for this loop
+        await conversation.abort(body.loop_id)  # without the lock, whose holder may be waiting for this loop
         return Response(status_code=204)
 
     async def _approvals(self, request: Request, user: str) -> Response:

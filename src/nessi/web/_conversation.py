@@ -217,11 +217,11 @@ class Conversation:
         live = await self.start(None, stored.loop_id, steering=lambda _: self.hub.running[self.key].pause())
         await live.ended()
 
-    async def steer(self, text: str, id: str | None, stored: Snapshot) -> None:
+    async def steer(self, text: str, id: str | None, stored: Snapshot, loop_id: str | None = None) -> None:
         if len(stored.steering) >= _QUEUED_STEERING:
             raise HTTPException(429, f"{_QUEUED_STEERING} steering messages are waiting already.")
         try:
-            await self.store.steer(text, id)
+            await self.store.steer(text, id, loop_id=loop_id)
         except RuntimeError:
             raise HTTPException(409, "This loop has ended. Send the text as a message.") from None
 
@@ -300,12 +300,12 @@ class Conversation:
         self.hub.require_room(self.owner)
         return agent
 
-    async def abort(self) -> None:
-        if live := self.hub.running.get(self.key):
+    async def abort(self, loop_id: str | None = None) -> None:
+        if (live := self.hub.running.get(self.key)) and loop_id in (None, live.loop_id):
             live.abort()
             await live.ended()
         if not (live and live.end and live.end.reason == "aborted"):  # it runs elsewhere, or has paused
-            await self.store.abort()
+            await self.store.abort(loop_id=loop_id)
 
 
 def _contents(message: Message) -> object:
