@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from nessi import (
     Agent,
@@ -140,6 +140,7 @@ class App:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["nessi.send"] = send
         await self._app(scope, receive, send)
 
     def store(self, user: str, conversation_id: str) -> Store:
@@ -206,8 +207,14 @@ class App:
             raise HTTPException(429, f"A user can have at most {self._max_per_user} requests open.")
         self._open_requests[user] += 1
         followed = scope["nessi.followed"] = list[Followed]()
+
+        def send_quickly(message: Message) -> Awaitable[None]:
+            """None of the app's own middleware looks at a stream's chunks, and each layer costs as much as a delta."""
+            chosen: Send = scope["nessi.send"] if "more_body" in message else send
+            return chosen(message)
+
         try:
-            await (await handler(request, user))(scope, receive, send)
+            await (await handler(request, user))(scope, receive, send_quickly)
         finally:
             for live in followed:
                 live.task.cancel()

@@ -25,6 +25,7 @@ from nessi import (
 _KEPT_BYTES = 1024 * 1024
 _KEPT_EVENTS = 32  # however large they are
 _BATCH_BYTES = 64 * 1024
+_BATCHED = {BlockDelta, OutputDelta}
 _BATCH_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 15
 
@@ -74,7 +75,8 @@ class Feed:
         self._unannounced_bytes = 0
         self._waiters: set[asyncio.Future[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self._heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._beat)
+        self._event_loop = asyncio.get_running_loop()  # asking for it is a system call
+        self._heartbeat = self._event_loop.call_later(_HEARTBEAT_SECONDS, self._beat)
 
     @property
     def length(self) -> int:
@@ -89,10 +91,10 @@ class Feed:
             del self._events[: frames.trim()]
         if not self._waiters:
             return
-        if type(inner) not in (BlockDelta, OutputDelta) or self._unannounced_bytes > _BATCH_BYTES:
+        if type(inner) not in _BATCHED or self._unannounced_bytes > _BATCH_BYTES:
             self.wake()
         elif not self._timer:  # a write to a socket costs many times more than a delta
-            self._timer = asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.wake)
+            self._timer = self._event_loop.call_later(_BATCH_SECONDS, self.wake)
 
     def close(self) -> None:
         self.closed = True
@@ -104,14 +106,14 @@ class Feed:
 
     async def news(self, position: int) -> bool:
         """Wait for events after `position`, or the end. False if it was time for a heartbeat."""
-        if position == self.length and not self.closed:
-            waiter = asyncio.get_running_loop().create_future()
+        if position == self.frames.length and not self.closed:
+            waiter = self._event_loop.create_future()
             self._waiters.add(waiter)
             try:
                 await waiter
             finally:
                 self._waiters.discard(waiter)
-        return position < self.length or self.closed
+        return position < self.frames.length or self.closed
 
     def wake(self) -> None:
         if self._timer:
@@ -123,7 +125,7 @@ class Feed:
 
     def _beat(self) -> None:
         self.wake()
-        self._heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._beat)
+        self._heartbeat = self._event_loop.call_later(_HEARTBEAT_SECONDS, self._beat)
 
 
 class Digest:
@@ -138,9 +140,10 @@ class Digest:
     def add(self, position: int, event: Event, inner: Event) -> None:
         attempt = self._attempts[inner.loop_id]
         if type(inner) is BlockDelta:
-            if (place := attempt.setdefault(inner.block_id, position)) == position:
+            if (place := attempt.get(inner.block_id)) is None:
+                place = attempt[inner.block_id] = position
                 self._events[place], self._texts[place] = event, bytearray()
-            self._texts[place] += inner.delta.encode(errors="replace")
+            self._texts[place] += inner.delta.encode("utf-8", "replace")
             return
         if isinstance(inner, Retry | TurnStart | CompactionStart):
             for place in attempt.values() if type(inner) is Retry else ():
