@@ -4,6 +4,7 @@ Whatever becomes of that loop's process, every start event gets its end, and `lo
 """
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Hashable, Iterator
 from contextlib import suppress
 
@@ -37,6 +38,7 @@ from .remote import desk_of, is_running, released
 
 _LOST = Issue("runtime_error", "The loop's process was lost.", True, reason="worker_lost")
 _LEAVING_SECONDS = 2
+_REMOVE_SECONDS = 1.5
 
 _subscriptions: dict[Hashable, "_Subscription"] = {}
 
@@ -107,6 +109,7 @@ class _Subscription:
     async def _receive(self, rung: asyncio.Event) -> list[Event]:
         """Gives the last events."""
         await self._ask()
+        taken, removed_at = list[int](), time.monotonic()
         after, is_over = 0, not await self._store.is_claimed()
         while True:
             rung.clear()
@@ -115,9 +118,11 @@ class _Subscription:
                 for after, body in letters:  # noqa: B007
                     if last := await self._pass_on(from_json(body, Batch)):
                         return last
-                if letters:
-                    await self._box.remove([each.number for each in letters])
-                elif is_over:
+                taken += [each.number for each in letters]
+                if taken and time.monotonic() - removed_at > _REMOVE_SECONDS:
+                    await self._box.remove(taken)
+                    taken, removed_at = [], time.monotonic()
+                if is_over and not letters:
                     return await self._ending()
                 if not (letters or is_over) and not await self._store.is_claimed():
                     is_over = True
@@ -128,7 +133,7 @@ class _Subscription:
                 with suppress(
                     TimeoutError
                 ):  # a mailbox may have rung for the claim's end along with a letter
-                    await asyncio.wait_for(rung.wait(), 2 if letters else None)
+                    await asyncio.wait_for(rung.wait(), 2 if letters or taken else None)
 
     async def _pass_on(self, batch: Batch) -> list[Event] | None:
         if not batch.events:

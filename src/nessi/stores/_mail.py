@@ -8,8 +8,8 @@ import contextvars
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from typing import TypeAlias
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, TypeAlias
 
 from .._log.mailbox import INBOX, Letter, Mailbox, Ring
 
@@ -63,6 +63,47 @@ class Mail(ABC):
 
     @abstractmethod
     async def _claimed(self, names: list[str]) -> Collection[str]: ...
+
+
+class Gathered:
+    """Calls that come within `seconds` share one statement, which takes an array for each of their arguments.
+
+    Each of its rows starts with the ordinal of the call that it is for.
+    """
+
+    def __init__(self, sql: str, seconds: float) -> None:
+        self._sql, self._seconds = sql, seconds
+        self._waiting: dict[
+            asyncio.AbstractEventLoop, dict[asyncio.Future[list[Any]], tuple[object, ...]]
+        ] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def __call__(self, query: Callable[..., Awaitable[list[Any]]], *values: object) -> list[Any]:
+        event_loop = asyncio.get_running_loop()
+        if event_loop not in self._waiting:
+            self._waiting[event_loop] = {}
+            self._tasks.add(task := event_loop.create_task(self._send(query), name="nessi-mail"))
+            task.add_done_callback(self._tasks.discard)
+        rows: asyncio.Future[list[Any]] = event_loop.create_future()
+        self._waiting[event_loop][rows] = values
+        return await rows
+
+    async def _send(self, query: Callable[..., Awaitable[list[Any]]]) -> None:
+        try:
+            await asyncio.sleep(self._seconds)
+        finally:
+            waiting = self._waiting.pop(asyncio.get_running_loop())
+        calls = {rows: values for rows, values in waiting.items() if not rows.done()}
+        found: list[list[Any]] = [[] for _ in calls]
+        failure = None
+        try:
+            for row in await query(self._sql, *map(list, zip(*calls.values(), strict=True))) if calls else ():
+                found[row[0] - 1].append(row[1:])
+        except Exception as error:
+            failure = error
+        for rows, own in zip(calls, found, strict=True):
+            if not rows.done():
+                rows.set_exception(failure) if failure else rows.set_result(own)
 
 
 class _Mailbox(Mailbox):

@@ -19,7 +19,7 @@ from ._database import _NO_LIMIT, Database, _encode, _Session, check_format
 from ._folds import CACHE_BYTES
 from ._index import Change, Waiting
 from ._leases import Leases
-from ._mail import UNREAD_SECONDS
+from ._mail import UNREAD_SECONDS, Gathered
 from ._outages import TIMEOUT, Statement, checked_seconds
 
 if TYPE_CHECKING:
@@ -241,6 +241,20 @@ ON CONFLICT (session, box, id) DO UPDATE SET at = l.at WHERE l.body = excluded.b
 _LETTERS = (
     "SELECT number, body FROM nessi_letters WHERE session = $1 AND box = $2 AND number > $3 ORDER BY number"
 )
+_SMALL = 32 * 1024  # large values are slow in an array
+_POST_EVENTS = """
+WITH w AS (SELECT * FROM unnest($1::text[], $2::text[], $3::text[], $4::bytea[]) WITH ORDINALITY w (s, b, i, body, n)),
+added AS (
+    INSERT INTO nessi_letters AS l (session, box, id, body) SELECT DISTINCT ON (s, b, i) s, b, i, body FROM w
+    WHERE set_config('synchronous_commit', 'off', true) = 'off' ORDER BY s, b, i, n
+    ON CONFLICT (session, box, id) DO UPDATE SET at = l.at WHERE l.body = excluded.body RETURNING *
+) SELECT n, number FROM w JOIN added a ON (a.session, a.box, a.id, a.body) = (s, b, i, w.body)
+"""
+_READ_EVENTS = """
+SELECT n, l.* FROM unnest($1::text[], $2::text[], $3::bigint[]) WITH ORDINALITY w (s, b, after, n),
+LATERAL (SELECT number, body FROM nessi_letters WHERE session = s AND box = b AND number > after ORDER BY number) l
+ORDER BY n, number
+"""
 _REMOVE = "DELETE FROM nessi_letters WHERE session = $1 AND box = $2 AND number = ANY($3::bigint[])"
 # Numbers can commit out of order, so the cursor is the oldest transaction that was still open.
 _POSTED = """
@@ -283,6 +297,7 @@ class Postgres(Database):
             lease / 4, lambda *held: link.send_from_thread(Statement(_RENEW, (*held, lease)), lease / 4)
         )
         self._is_ready = False
+        self._post_events, self._read_events = Gathered(_POST_EVENTS, 0.02), Gathered(_READ_EVENTS, 0)
         self._missing: set[str] = set()  # what this role or server could not add to older tables
         weakref.finalize(self, link.stop).atexit = False
 
@@ -347,10 +362,15 @@ class Postgres(Database):
 
     async def _post(self, name: str, box: str, id: str, body: bytes) -> int | None:
         await self._need_all_tables()
-        rows = await self._query(_POST, name, box, id, body)
+        if box.startswith("follower-") and 0 < len(body) < _SMALL:
+            rows = await self._post_events(self._query, name, box, id, body)
+        else:
+            rows = await self._query(_POST, name, box, id, body)
         return rows[0][0] if rows else None
 
     async def _letters(self, name: str, box: str, after: int) -> Sequence[tuple[int, bytes]]:
+        if box.startswith("follower-"):
+            return await self._read_events(self._query, name, box, after)
         return await self._query(_LETTERS, name, box, after) if await self._has("nessi_letters") else ()
 
     async def _remove(self, name: str, box: str, numbers: list[int]) -> None:
