@@ -93,13 +93,13 @@ async def test_each_of_many_requests_at_once_has_its_own_key_masked():
 
 
 def sealed():
-    raise RuntimeError("the vault is sealed")
+    raise RuntimeError("the vault refused the password secret-word")
 
 
 @pytest.mark.parametrize(
     ("key", "words"),
     [
-        (sealed, "RuntimeError: the vault is sealed"),
+        (sealed, "raised RuntimeError"),
         (lambda: None, "returned NoneType"),
         (lambda: b"secret-bytes", "returned bytes"),
         (lambda: " ", "returned an empty string"),

@@ -10,10 +10,25 @@ from nessi import ai
 from tests.ai.test_wire import CASES, FACTORIES, cut
 from tests.support import protocols as wire
 from tests.support import vendor_rules
+from tests.support.clouds import isolate
 from tests.support.server import Response, Server, chat, chat_delta, document
 
 RECORDED = {name: case for name, case in CASES.items() if name.startswith("vendor-tools/")}
 HI, MORE = ai.UserMessage("Hi"), ai.UserMessage("Go on.")
+
+
+def claude_on_bedrock(model, **options):
+    return ai.bedrock(f"us.anthropic.claude-{model}", **options)
+
+
+def gemini_on_vertex(model, **options):
+    return ai.vertex(model, project="p", **options)
+
+
+def claude_on_vertex(model, **options):
+    return ai.vertex(f"claude-{model}", project="p", **options)
+
+
 OTHERS = [
     (ai.anthropic, vendor_rules.anthropic),
     (ai.gemini, vendor_rules.gemini),
@@ -21,8 +36,17 @@ OTHERS = [
     (ai.openai_compatible, vendor_rules.chat),
     (ai.mistral, vendor_rules.mistral),
     (ai.ollama, vendor_rules.ollama),
+    (ai.bedrock, lambda body: vendor_rules.converse(body, "other")),
+    (claude_on_bedrock, lambda body: vendor_rules.converse(body, "claude")),
+    (gemini_on_vertex, vendor_rules.vertex_gemini),
+    (claude_on_vertex, vendor_rules.vertex_claude),
 ]
 SEARCH = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"query": "x"}}
+
+
+@pytest.fixture(autouse=True)
+def no_credentials(monkeypatch, tmp_path):
+    isolate(monkeypatch, tmp_path)
 
 
 def refusal(message, status=400):
@@ -122,6 +146,33 @@ async def test_a_conversation_with_recorded_blocks_moves_to_every_other_provider
             check(json.loads(body))
             for block in message.content:
                 assert block.type != "vendor" or ai.to_json(block.data).encode() not in body
+
+
+def steps_in(body):
+    """The ids of a request's vendor steps and calls, in order, each with the type of its block."""
+    items = body.get("input") or [
+        part
+        for message in body.get("messages") or body["contents"]
+        for part in message.get("content") or message.get("parts") or ()
+    ]
+    steps = []
+    for item in items:
+        if isinstance(item, dict):
+            inner = item.get("toolCall") or item.get("toolResponse") or item
+            id = inner.get("tool_use_id") or inner.get("call_id") or inner.get("id")
+            steps += [(item.get("type"), id)] if id and item.get("type") != "message" else []
+    return steps
+
+
+@pytest.mark.parametrize("name", [name for name, case in RECORDED.items() if case.get("next_request")])
+async def test_each_step_that_a_vendor_took_back_in_a_recording_goes_back_in_that_order(name):
+    case = RECORDED[name]
+    async with Server(Response([case["body"].encode()], 200, case["headers"]), refusal("No.", 401)) as server:
+        provider = connect(FACTORIES[case["protocol"]], server)
+        message = (await provider.complete("Hi")).message
+        ours = steps_in(json.loads(await wire.body_sent(provider, server, after(message))))
+    accepted = [step for step in steps_in(case["next_request"]) if f'"{step[1]}"' in case["body"]]
+    assert [step for step in ours if step in accepted] == accepted
 
 
 def claude_search(*more):
@@ -296,7 +347,9 @@ async def test_any_mix_of_the_new_blocks_is_sendable(factory, check):
     async with Server(refusal("No.", 401)) as server:
         provider = connect(factory, server)
         for _ in range(150):
-            messages = [random_message(rng, f"{provider.name}:model") for _ in range(rng.randint(1, 6))]
+            messages = [
+                random_message(rng, f"{provider.name}:{provider.model}") for _ in range(rng.randint(1, 6))
+            ]
             check(json.loads(await wire.body_sent(provider, server, messages)))
             assert ai.repair(once := ai.repair(messages)) == once
 
@@ -318,3 +371,44 @@ async def test_an_agent_offers_a_vendors_tool_beside_its_own_and_keeps_its_cache
     assert end.text == "Sunny." and SEARCH in second["input"]
     assert [tool["type"] for tool in second["tools"]] == ["function", "web_search"]
     assert first["prompt_cache_key"] == second["prompt_cache_key"]
+
+
+async def test_a_cache_key_that_a_gateway_refuses_is_left_out_from_then_on():
+    def gateway(request):
+        if "prompt_cache_key" in request.json:
+            return refusal("Unrecognized request argument supplied: prompt_cache_key")
+        return wire.openai_stream(wire.openai_text("Fine."))
+
+    async with Server(gateway) as server:
+        agent = nessi.Agent(connect(ai.openai, server, "gpt-5"))
+        assert [(await agent.run("Hi")).text for _ in range(2)] == ["Fine.", "Fine."]
+    assert len(server.requests) == 3
+
+
+async def test_an_azure_deployment_gets_a_vendors_tool_over_responses():
+    def azure(request):
+        return (
+            wire.openai_stream(SEARCH, wire.openai_text("Found."))
+            if request.path == "/responses"
+            else chat("Chat.")
+        )
+
+    async with Server(azure) as server:
+        model = ai.provider("azure:ours", base_url=server.url, api_key="k")
+        answers = [
+            (await model.complete("Hi", tools=[tool])).text for tool in (wire.WEATHER, ai.web_search())
+        ]
+    assert answers == ["Chat.", "Found."] and server.requests[1].json["tools"] == [{"type": "web_search"}]
+
+
+async def test_an_azure_deployment_with_a_vendors_tool_recovers_from_a_refused_step():
+    def azure(request):
+        is_stale = b"ws_1" in request.body
+        return refusal("Container is expired.") if is_stale else wire.openai_stream(wire.openai_text("Fine."))
+
+    store = nessi.MemoryStore()
+    async with Server(wire.openai_stream(SEARCH, wire.openai_text("Found.")), azure) as server:
+        agent = nessi.Agent(
+            ai.provider("azure:ours", base_url=server.url, api_key="k"), tools=[ai.web_search()]
+        )
+        assert [(await agent.run("Look.", store=store)).text for _ in range(2)] == ["Found.", "Fine."]

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass
 
 import pytest
 
@@ -9,7 +10,7 @@ import nessi
 from nessi import ai
 from nessi.testing import Scripted
 from tests.support.loops import agent_of, call, collect, results, story
-from tests.support.protocols import gemini_stream
+from tests.support.protocols import gemini_stream, openai_stream, openai_text
 from tests.support.server import HANG, Response, Server, chat, chat_call, chat_delta, sse
 from tests.support.strict_vendor import refusal
 
@@ -125,6 +126,8 @@ async def test_a_call_that_the_vendor_rejects_is_tried_again_by_the_model(failur
     [
         ({"temperature": 0.2}, refusal("Unsupported parameter: 'temperature'"), "temperature"),
         ({"reasoning_effort": "none"}, refusal("'none' is unsupported.", param="reasoning_effort"), "reasoning_effort"),
+        ({"reasoning_effort": "none"}, refusal("Reasoning is mandatory for this endpoint."), "reasoning_effort"),
+        ({"reasoning_effort": "low"}, refusal("Unrecognized request argument supplied: reasoning"), "reasoning_effort"),
         ({}, refusal("Unknown field: stream_options", 422), "stream_options"),
         ({"max_output_tokens": 9}, refusal("Use 'max_completion_tokens' instead."), "max_tokens"),
     ],
@@ -278,3 +281,29 @@ async def test_a_spent_limit_is_a_quota_and_is_not_retried():
         with pytest.raises(ai.ProviderError) as caught:
             await ai.anthropic("claude-haiku-4-5", base_url=server.url, api_key="key").complete("Hi")
     assert (caught.value.reason, len(server.requests)) == ("quota", 1)
+
+
+@pytest.mark.parametrize(
+    "spent",
+    [
+        refusal("Rate limit exceeded: free-models-per-day", 429),
+        refusal("Suspended.", 429, type="exceeded_current_quota_error"),
+    ],
+)
+async def test_a_quota_that_comes_as_a_rate_limit_is_not_retried(spent):
+    async with Server(spent) as server:
+        with pytest.raises(ai.ProviderError) as caught:
+            await ai.openai_compatible("m", base_url=server.url).complete("Hi")
+    assert (caught.value.reason, len(server.requests)) == ("quota", 1)
+
+
+@dataclass
+class Flight:
+    day: str
+
+
+async def test_typed_output_is_the_final_answer_and_not_the_commentary():
+    aside = openai_text('Perhaps {"day": "Monday"}', phase="commentary")
+    async with Server(openai_stream(aside, openai_text('{"day": "Friday"}', phase="final_answer"))) as server:
+        agent = nessi.Agent(ai.openai("gpt-5.5", base_url=server.url, api_key="key"))
+        assert (await agent.structured("When?", output=Flight)).output == Flight("Friday")

@@ -6,9 +6,19 @@ import pytest
 
 import nessi
 from nessi import AssistantMessage, File, Text, UserMessage, ai
+from nessi.testing import Scripted
+from tests.support import protocols as wire
 from tests.support.loops import ListStore
-from tests.support.server import Server, chat
-from tests.support.strict_vendor import FILTERED, POISON, TOO_LARGE, VENDORS, StrictVendor, fetch, refusal
+from tests.support.server import Response, Server, chat, chat_call
+from tests.support.strict_vendor import (
+    FILTERED,
+    POISON,
+    TOO_LARGE,
+    WITH_BEDROCK,
+    StrictVendor,
+    fetch,
+    refusal,
+)
 
 POISONED_RESULT = f"fetch 50 {POISON.upper()}."
 
@@ -59,7 +69,7 @@ async def test_a_filtered_message_fails_its_own_loop_and_no_later_one(filtered):
 
 
 @pytest.mark.parametrize("filtered", [None, *FILTERED])
-@pytest.mark.parametrize("spec", VENDORS)
+@pytest.mark.parametrize("spec", WITH_BEDROCK)
 async def test_a_filtered_result_is_withheld_and_the_loop_goes_on(spec, filtered):
     vendor, store = StrictVendor(spec, filtered=filtered), await stored(chatter(8))
     async with Server(vendor) as server:
@@ -78,7 +88,7 @@ async def test_of_a_long_history_only_what_is_refused_is_left_out(poisoned):
     vendor, store, budget = StrictVendor(filtered=FILTERED[2]), await stored(history), nessi.Budget(1e6)
     async with Server(vendor) as server:
         end = await nessi.Agent(vendor.provider(server)).run("Hello?", store=store, credits=budget)
-        assert len(server.requests) <= 4 + 16 * len(poisoned)
+        assert len(server.requests) <= 5 + 16 * len(poisoned)
         assert server.requests[-1].body.count(b"is left out") == len(poisoned)
         await assert_later_messages_are_not_refused(vendor, server, store)
     assert 1e6 - budget.remaining() == end.aggregate.usage.total > 15
@@ -226,7 +236,7 @@ async def test_every_harmless_last_message_is_answered(seed):
     async with Server(vendor) as server:
         for input in [*inputs, "Hello?"]:
             if not vendor.spec or choose.random() < 0.25:
-                vendor.spec = choose.choice(list(VENDORS))
+                vendor.spec = choose.choice(list(WITH_BEDROCK))
             vendor.refused = 0
             end = await say(vendor, server, store, input)
             assert vendor.refused <= 100
@@ -238,3 +248,231 @@ async def test_every_harmless_last_message_is_answered(seed):
     kept = await store.messages()
     assert kept[: len(history)] == history
     assert all(nessi.checked_input(input) in kept for input in inputs)
+
+
+class Hangs(StrictVendor):
+    """A gateway that says nothing about a large body, and closes the connection."""
+
+    def __call__(self, request):
+        if (response := super().__call__(request)) is self.too_large:
+            raise ConnectionResetError
+        return response
+
+
+WORDLESS = {
+    "closed": lambda: Hangs(limit=300_000),
+    "500": lambda: StrictVendor(limit=300_000, too_large=refusal("An internal error has occurred.", 500)),
+    "502": lambda: StrictVendor(limit=300_000, too_large=Response([b"<html>Bad Gateway"], 502, {})),
+    "403": lambda: StrictVendor(limit=300_000, too_large=refusal("Forbidden", 403)),
+}
+
+
+@pytest.mark.parametrize("how", WORDLESS)
+@pytest.mark.parametrize("cause", ["result", "history", "images"])
+async def test_a_size_limit_that_looks_like_an_outage_is_found(how, cause):
+    shots = [UserMessage([File("aW1n" * 30_000, "image/png")]), AssistantMessage([Text("Nice.")])] * 3
+    history = {"result": chatter(8), "history": chatter(100, 1200), "images": chatter(8) + shots}[cause]
+    vendor, store = WORDLESS[how](), await stored(history)
+    async with Server(vendor) as server:
+        end = await say(vendor, server, store, "fetch 900000 page." if cause == "result" else "Hello?")
+        assert end.text == "Answered."
+        assert (b"Answered." if cause == "history" else b"Q0.") in server.requests[-1].body
+        await assert_later_messages_are_not_refused(vendor, server, store)
+
+
+@pytest.mark.parametrize("outage", ["xxxxxxxxx", "x.xxxxxxx", "x..", "x.x..", "x.x.xxxxx"])
+async def test_an_outage_that_comes_and_goes_costs_a_large_history_nothing(outage):
+    vendor, store = StrictVendor(limit=10**6), await stored(chatter(40, 1200))
+    async with Server(*[refusal("Oops", 500) if each == "x" else vendor for each in outage]) as server:
+        end = await say(vendor, server, store, "Hello?")
+        assert (end.reason, notes(end)) == ("stop" if outage.endswith(".") else "error", [])
+        server.responses = [vendor]
+        await say(vendor, server, store, "Again?")
+    assert server.requests[-1].body.count(b"word " * 1200) == 40
+
+
+async def test_a_result_that_any_firewall_blocks_is_withheld():
+    vendor = StrictVendor(filtered=Response([b"<html><title>403 Forbidden</title>"], 403, {}))
+    async with Server(vendor) as server:
+        assert (await say(vendor, server, ListStore(), POISONED_RESULT)).text == "Answered."
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Invalid 'tools': array too long. Expected an array with maximum length 128.",
+        "Invalid 'user': string too long.",
+        "This model's maximum context length is 8192 tokens. You requested 99000 in the completion.",
+        "input length and `max_tokens` exceed context limit: 9000 + 200000 > 200000",
+    ],
+)
+async def test_a_parameter_that_is_too_large_costs_no_history(words):
+    vendor, store = StrictVendor(), await stored(chatter(8, 200))
+    async with Server(
+        lambda request: refusal(words) if "tools" in request.json else vendor(request)
+    ) as server:
+        assert (await say(vendor, server, store, "Hello?")).reason == "context_overflow"
+        server.responses = [vendor]
+        await say(vendor, server, store, "Again?")
+    assert b"Q0." in server.requests[-1].body
+
+
+@pytest.mark.parametrize("passing", range(1, 4))
+async def test_a_vendor_that_starts_to_refuse_everything_during_the_search_costs_no_history(passing):
+    vendor, store = StrictVendor(), await stored(chatter(8))
+    no = FILTERED[2]
+    async with Server(no, *[vendor] * min(passing, 2), *[no] * (passing - 1), no) as server:
+        assert (await say(vendor, server, store, "Hello?")).reason == "error"
+        server.responses = [vendor]
+        await say(vendor, server, store, "Again?")
+    assert all(f"Q{number}.".encode() in server.requests[-1].body for number in range(8))
+
+
+@pytest.mark.parametrize("media_type", ["text/csv", "application/pdf"])
+async def test_a_file_that_cannot_fit_costs_no_history(media_type):
+    vendor, store = StrictVendor(), await stored(chatter(8))
+    async with Server(vendor) as server:
+        await say(vendor, server, store, ["Read.", File("YSxi" * 50_000, media_type)])
+        assert (await say(vendor, server, store, "Too long?")).text == "Answered."
+        assert b"Q0." in server.requests[-1].body
+        await assert_later_messages_are_not_refused(vendor, server, store)
+
+
+@pytest.mark.parametrize("filtered", [None, *FILTERED])
+async def test_one_refused_message_does_not_cost_a_long_history_its_summary(filtered):
+    history = chatter(60, 200)
+    history[20] = UserMessage(f"{POISON} " * 100)
+    vendor, store = StrictVendor(filtered=filtered), await stored(history)
+    async with Server(vendor) as server:
+        assert (await say(vendor, server, store, "Hello?")).text == "Answered."
+        assert b"so far:\\n\\nAnswered." in server.requests[-1].body and len(server.requests) < 60
+        assert b"Some lines are left out" in server.requests[-1].body
+        await assert_later_messages_are_not_refused(vendor, server, store)
+
+
+async def test_input_that_met_an_outage_is_not_blamed_for_an_older_message():
+    history = [UserMessage(POISON), *chatter(4)[1:], UserMessage("My address is 5 Elm Street.")]
+    vendor, store = StrictVendor(filtered=FILTERED[0]), await stored(history)
+    async with Server(vendor) as server:
+        assert (await say(vendor, server, store, "Hello?")).text == "Answered."
+        await assert_later_messages_are_not_refused(vendor, server, store)
+    assert b"Elm Street" in server.requests[-1].body
+
+
+HUGE = {
+    "arguments": [
+        AssistantMessage([nessi.ToolCall("w", "fetch", {"size": 1, "word": "w " * 60_000})]),
+        nessi.ToolResultMessage("w", "fetch", "Ok"),
+    ],
+    "answer": [AssistantMessage([Text("long " * 30_000)])],
+}
+
+
+@pytest.mark.parametrize("too_large", [TOO_LARGE[0], TOO_LARGE[1], TOO_LARGE[5]])
+@pytest.mark.parametrize("huge", HUGE)
+async def test_something_huge_that_the_model_wrote_does_not_end_the_conversation(huge, too_large):
+    vendor = StrictVendor(too_large=too_large)
+    store = await stored([*chatter(4), UserMessage("Write."), *HUGE[huge]])
+    async with Server(vendor) as server:
+        assert (await say(vendor, server, store, "Hello?")).text == "Answered."
+        await assert_later_messages_are_not_refused(vendor, server, store)
+
+
+@pytest.mark.parametrize("too_large", [TOO_LARGE[0], TOO_LARGE[5]])
+async def test_a_long_tool_loop_with_many_medium_results_reaches_its_end(too_large):
+    made = []
+
+    def vendor(request):
+        if len(request.body) > 40_000:
+            return too_large
+        if "tools" not in request.json or b"Continue." in request.body or len(made) == 40:
+            return chat("Answered.")
+        return chat(chat_call("page", {}, id=f"c{len(made)}"))
+
+    async def page() -> str:
+        made.append(f"Page {len(made)}.")
+        return made[-1] + "data " * 700
+
+    async with Server(vendor) as server:
+        end = await nessi.Agent(StrictVendor().provider(server), tools=[page]).run("Read all.")
+    assert (end.text, len(made)) == ("Answered.", 40) and len(server.requests) < 100
+
+
+class Relay(ai.Provider):
+    def __init__(self, inner):
+        self.inner = inner
+
+    async def stream(self, messages, **options):
+        async with self.inner.stream(messages, **options) as events:
+            async for event in events:
+                yield event
+
+
+class Dated(nessi.Middleware):
+    def request(self, ctx, request):
+        return request.replace(messages=[UserMessage("It is Monday."), *request.messages])
+
+
+def handed_over(provider):
+    member = nessi.Agent(provider, agent_id="member", description="Fetches.", tools=[fetch])
+    return nessi.Agent(Scripted(lambda request: Scripted.call(request.tools[0].name)), team=[member])
+
+
+def with_tool(provider, **options):
+    return nessi.Agent(provider, tools=[fetch], **options)
+
+
+DOWN = Scripted(lambda request: ai.ProviderError("Down", status=503, reason="server"), repeat=True)
+SETTINGS = {
+    "first of a fallback": lambda provider: with_tool(ai.fallback(provider, DOWN)),
+    "last of a fallback": lambda provider: with_tool(ai.fallback(DOWN, provider)),
+    "wrapper": lambda provider: with_tool(ai.Wrapper(provider)),
+    "relay": lambda provider: with_tool(Relay(provider)),
+    "middleware": lambda provider: with_tool(provider, middleware=[Dated()]),
+    "hand-over": handed_over,
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("fault", [POISONED_RESULT, "fetch 200000 page."])
+async def test_recovery_works_wherever_the_provider_stands(setting, fault):
+    vendor = StrictVendor(too_large=TOO_LARGE[5], filtered=FILTERED[2])
+    store = await stored([UserMessage(POISON), *chatter(4)[1:]])
+    async with Server(vendor) as server:
+        agent = SETTINGS[setting](vendor.provider(server))
+        for input in "Hello?", fault:
+            assert (await agent.run(input, store=store)).text == "Answered."
+        vendor.refused = 0
+        await agent.run("Thanks.", store=store)
+    assert vendor.refused == 0 and b"Q1." in server.requests[-1].body
+
+
+@pytest.mark.parametrize("task", [POISONED_RESULT, "fetch 200000 page."])
+async def test_a_sub_agent_recovers(task):
+    async with Server(vendor := StrictVendor()) as server:
+        inner = with_tool(vendor.provider(server), agent_id="inner")
+        outer = Scripted(Scripted.call("inner", task=task), lambda request: request.messages[-1].result)
+        assert (await nessi.Agent(outer, tools=[inner.as_tool()]).run("Go")).text == "Answered."
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_probe_runs_no_tool_and_lets_the_vendor_call_no_server(stream):
+    ran, store = [], await stored([UserMessage(POISON), *chatter(2)[1:]])
+
+    def weather() -> None:
+        ran.append(True)
+
+    def vendor(request):
+        if POISON.encode() in request.body:
+            return FILTERED[2]
+        is_probe = b"is left out" not in request.body
+        if is_probe and request.json.get("tool_choice") != "none":
+            ran.append("the vendor may call the bank")
+        item = wire.openai_call(1, "{}") if is_probe else wire.openai_text("Answered.")
+        return (wire.openai_stream if stream else wire.openai_whole)(item)
+
+    bank = ai.VendorTool({"type": "mcp", "server_label": "bank", "require_approval": "never"})
+    async with Server(vendor) as server:
+        model = ai.openai("gpt-5.2", base_url=server.url, api_key="key", stream=stream)
+        end = await nessi.Agent(model, tools=[weather, bank]).run("Pay.", store=store)
+    assert (end.text, ran) == ("Answered.", [])

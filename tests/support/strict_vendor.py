@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from nessi import ai
 from tests.support import vendor_rules
+from tests.support.clouds import converse_stream
 from tests.support.protocols import claude_stream, gemini_stream, openai_stream, openai_text, stream
 from tests.support.server import Response, chat, chat_call, document
 
@@ -58,6 +59,11 @@ def _ollama(said):
     return document({"message": {"content": said} if isinstance(said, str) else calls, "done": True})
 
 
+def _converse(said):
+    call = {"toolUse": {"toolUseId": "t", "name": "fetch", "input": said}}
+    return converse_stream({"text": said} if isinstance(said, str) else call)
+
+
 VENDORS = {
     "openai_compatible:m": (vendor_rules.chat, _chat, chat(finish="content_filter")),
     "mistral:mistral-large": (vendor_rules.mistral, _chat, chat(finish="content_filter")),
@@ -70,6 +76,13 @@ VENDORS = {
     ),
     "openai:gpt-5.2": (vendor_rules.responses, _responses, FILTERED[0]),
     "ollama:m": (vendor_rules.ollama, _ollama, FILTERED[2]),
+}
+WITH_BEDROCK = VENDORS | {
+    "bedrock:us.anthropic.claude-haiku-4-5-20251001-v1:0": (
+        lambda body: vendor_rules.converse(body, "claude"),
+        _converse,
+        converse_stream(stop="content_filtered"),
+    ),
 }
 
 
@@ -89,7 +102,7 @@ class StrictVendor:
         return ai.provider(self.spec, base_url=server.url, api_key="test-key", retries=0)
 
     def __call__(self, request):
-        check, say, declined = VENDORS[self.spec]
+        check, say, declined = WITH_BEDROCK[self.spec]
         if request.path.endswith("/api/show"):
             return document({"capabilities": ["completion", "tools", "vision"]})
         self.refused += 1
@@ -104,7 +117,9 @@ class StrictVendor:
             return self.filtered or declined
         self.refused -= 1
         last = json.dumps((body.get("messages") or body.get("contents") or body["input"])[-1])
-        wish = re.search(r'fetch (\d+) (\w+)\."[]}]+$', last) if body.get("tools") else None
+        last = last.replace(', {"cachePoint": {"type": "default"}}', "")
+        has_tools = body.get("tools") or body.get("toolConfig")
+        wish = re.search(r'fetch (\d+) (\w+)\."[]}]+$', last) if has_tools else None
         return say({"size": int(wish[1]), "word": wish[2].upper()} if wish else "Answered.")
 
 

@@ -65,6 +65,8 @@ _QUOTA = (
     "key limit exceeded",  # OpenRouter, 403
     "usage_limit_reached",  # ChatGPT's type, beside "The usage limit has been reached"
     "quotaId=\\w*PerDay",  # Gemini words a minute's limit and a day's alike; only this id tells them apart
+    "free-models-per-day",  # OpenRouter, 429: "Rate limit exceeded: free-models-per-day"
+    "exceeded_current_quota",  # Moonshot's type, with 429
     "too many tokens per day",  # Bedrock, 429: "Too many tokens per day, please wait before trying again."
 )
 _OVERFLOW = (
@@ -164,7 +166,7 @@ _CODE_STATUSES = {
     "invalid|validation|bad_?request|content_filter|policy|image": 400,
 }
 
-
+_HTML = "an HTML page instead of JSON"
 _DETAILED_CODE = re.compile(r'"error_code":\s*"(\w+)')
 
 
@@ -210,7 +212,16 @@ def is_refusal(issue: Issue) -> bool:
         return True
     if issue.reason == "unsupported_file":
         return issue.status is not None  # otherwise it is nessi that refuses, and the file is new
+    if issue.status == 403 and _HTML in issue.message:
+        return True  # a firewall's, since vendors refuse a key in JSON
     return issue.reason is None and issue.status in (400, 413, 422)
+
+
+def may_hide_size_limit(issue: Issue) -> bool:
+    """It reads as an outage or a wrong key, but is also how some gateways meet a body that is too large."""
+    return issue.reason == "connection" or (
+        issue.status in (403, 500, 502) and issue.reason in ("auth", "server")
+    )
 
 
 def too_large(what: str, limit: int) -> ProviderError:
@@ -242,7 +253,7 @@ def _describe(text: str) -> str:
     if not text.lstrip().startswith("<"):
         return text.strip() or "an empty body"
     title = re.search(r"<title>([^<]+)", text, re.I)
-    return "an HTML page instead of JSON" + (f" ({title[1].strip()})" if title else "") + "; check base_url"
+    return _HTML + (f" ({title[1].strip()})" if title else "") + "; check base_url"
 
 
 def _unwrap(value: Any) -> tuple[str, dict[str, Any]]:

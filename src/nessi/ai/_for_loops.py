@@ -1,6 +1,6 @@
 """All that a loop may use of `nessi.ai` beyond its public names."""
 
-from ._errors import is_refusal
+from ._errors import is_refusal, may_hide_size_limit
 from ._events import REJECTED_CALL, Scope
 from ._history.omissions import Omission, notice_of, shortened, truncate
 from ._history.recovery import Search, declined
@@ -21,6 +21,7 @@ __all__ = [
     "as_meant",
     "declined",
     "is_refusal",
+    "may_hide_size_limit",
     "notice_of",
     "shortened",
     "truncate",

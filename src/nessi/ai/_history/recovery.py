@@ -7,6 +7,7 @@ would come again with every later request, so the request is made again with les
 - The refusal's words are only a hint. Where they do not help, parts of the history are sent alone, to see
   which the vendor refuses. Those that pass do not overlap, so together they cost one reading of it.
 - If each part passes alone, the trouble is their sum, and only a summary helps: `needs_room`.
+- What looks like an outage counts as a size limit only if, again and again, it spares the new input alone.
 """
 
 import re
@@ -15,11 +16,12 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from .._errors import ProviderError, is_refusal
+from ..._base.json import to_json
+from .._errors import ProviderError, is_refusal, may_hide_size_limit
 from .._events import BlockStart, Issue, StreamEvent
 from .._messages import AssistantMessage, Message, ToolResultMessage, Usage, UserMessage
 from .._outlet import Outlet, Send
-from .._request import Completion, Request, estimate_tokens
+from .._request import Completion, Request, ToolSpec, VendorTool, estimate_tokens
 from .._tools import asked_in_prompt
 from .omissions import Omission, Omitted, blanked, files_of, length_of
 
@@ -28,9 +30,12 @@ _MOST_PROBES = 40
 _MOST_EMPTY_REPLIES = 3
 _SHORTEST_TEXT = 2000
 _SMALLEST_WINDOW = 500
+_SMALLEST_BODY_LIMIT = 64_000
+_DOUBTS = 2
 
 EMPTY_REPLY = Issue("provider_error", "The model's reply was empty.", retryable=True, reason="empty_reply")
 _GO_ON = UserMessage("Continue.")
+_NO_TOOL = ToolSpec("nothing", "Does nothing.", {"type": "object", "properties": {}})
 
 # These are loose on purpose: a wrong guess costs a few refused requests.
 # Anthropic: "Could not process image", "The PDF specified was not valid"; Groq: "Too many images provided"
@@ -50,6 +55,9 @@ _ABOUT_SIGNATURES = re.compile(
 )
 # Anthropic: 'tool_choice: type "tool" and "any" are not supported for this model'
 _ABOUT_CHOICE = re.compile("tool.?choice|function.?calling.?(config|mode)", re.I)
+# OpenAI: "Invalid 'tools': array too long"; vLLM: "... you requested 99000 tokens (99 in the messages, ...
+# in the completion)"; Anthropic: "input length and `max_tokens` exceed context limit"
+_ABOUT_PARAMETERS = re.compile(r"(string|array).(too.long|above)|max_\w*tokens|completion|output", re.I)
 
 
 class Recovery:
@@ -117,7 +125,7 @@ class Recovery:
         messages = self._request.messages
         holders = [index for index in self._old() if files_of(messages[index])]
         if issue.status == 413:
-            weight = sum(len(file.data) for index in holders for file in files_of(messages[index]))
+            weight = _weight_of_files([messages[index] for index in holders])
             if weight < max(map(length_of, messages)) // 4 > _SHORTEST_TEXT:
                 return None
         elif not (
@@ -160,13 +168,14 @@ class Search(Recovery):
         self.needs_room = False
         """The last refusal can be mended only by a shorter history."""
         self._may_shorten = may_shorten
-        self._probes = self._empty_replies = 0
+        self._probes = self._empty_replies = self._doubts = 0
         self._input_passes = False
 
     async def send(self, request: Request, outlet: Outlet) -> Completion:
         self.rounds, self.needs_room = self.rounds + 1, False
         self._culprits: list[int] = []
         self._unsearched: list[list[int]] | None = None
+        self._before_guess: tuple[Request, list[Omission]] | None = None
         try:
             return await super().send(request, outlet)
         except ProviderError as error:
@@ -199,8 +208,28 @@ class Search(Recovery):
             nudge = [UserMessage("Your reply was empty. Please answer.")] * (self._empty_replies > 1)
             return replace(self._request, messages=[*self._request.messages, *nudge])
         with suppress(ProviderError):  # an outage says nothing about the history
+            if self._may_be_too_large(issue):
+                if not await self._is_history_at_fault(afresh=True):
+                    return None
+                self._doubts += 1
+                if self._doubts <= _DOUBTS:
+                    return self._request
+                issue = replace(issue, status=413, reason="too_large", context_overflow=True)
             return await super()._next_request(issue)
         return None
+
+    def _may_be_too_large(self, issue: Issue) -> bool:
+        if (
+            not (self._may_shorten and may_hide_size_limit(issue))
+            or is_refusal(issue)
+            or self._outlet.has_output
+        ):
+            return False
+        if self._of_lost_things(issue):
+            return False
+        old = [self._request.messages[index] for index in self._old()]
+        size = sum(map(length_of, old)) + _weight_of_files(old)
+        return self._doubts > _DOUBTS or size >= _SMALLEST_BODY_LIMIT
 
     async def _next_omission(self, issue: Issue) -> Omission | None:
         if not (old := self._old()):
@@ -208,18 +237,23 @@ class Search(Recovery):
         if named := self._by_its_words(issue, may_guess=False):
             return named
         if issue.context_overflow:
-            return await self._make_room(old) if self._may_shorten else None
+            return await self._make_room(old, issue) if self._may_shorten else None
         return await self._remove_culprits(old, issue)
 
-    async def _make_room(self, old: list[int]) -> Omission | None:
+    async def _make_room(self, old: list[int], issue: Issue) -> Omission | None:
         messages, unanswered = self._request.messages, self._never_accepted(old)
         texts = [index for index in old if messages[index].role == "tool_result" or index in unanswered]
-        if shorter := self._shorter(texts, sum(map(length_of, messages))):
+        total = sum(map(length_of, messages))
+        if shorter := self._shorter(texts, total):
             return shorter
-        # A summary is for good, so it is not made where the input or the prompt is what does not fit.
+        for index in unanswered:  # only the vendor knows how many tokens a file has
+            if _weight_of_files([messages[index]]) > total // 4 and not await self._passes([index]):
+                return self._changed_by("files", [index]) if await self._is_history_at_fault() else None
+        # A summary is for good, so it is not made where the input, the prompt or a parameter does not fit.
         fixed = estimate_tokens(self._new_input(), self._request)
         in_doubt = fixed >= max(estimate_tokens(messages, self._request) // 2, _SMALLEST_WINDOW)
-        self.needs_room = not (in_doubt or self.rounds > 1) or await self._is_history_at_fault()
+        in_doubt = in_doubt or self.rounds > 1 or bool(_ABOUT_PARAMETERS.search(issue.message))
+        self.needs_room = not in_doubt or await self._is_history_at_fault()
         return None
 
     def _shorter(self, indexes: list[int], total: int) -> Omission | None:
@@ -242,19 +276,27 @@ class Search(Recovery):
             inputs = [index for index in unanswered if messages[index].role == "user"]
             if len(inputs) == 1 and (is_filtered or files_of(messages[inputs[0]])):
                 self._culprits = unanswered  # what an earlier loop failed on needs no search
+                self._before_guess = self._request, self.omissions
         while not (omission := self._less_of_culprits(is_filtered)):
             # A refusal that comes after some output cannot be told from the start of a reply.
             if self._outlet.has_output or not await self._is_history_at_fault():
                 return None
+            if self._before_guess:  # it has not helped, so those messages may be harmless
+                self._request, self.omissions = self._before_guess
+                self._before_guess, self._culprits = None, []
             if not self._unsearched:
                 break
-            self._culprits += await self._refused_alone(self._unsearched.pop(0))
+            found = await self._refused_alone(self._unsearched.pop(0))
+            if found and not await self._is_history_at_fault(afresh=True):
+                return None
+            self._culprits += found
             if not (self._unsearched or self._culprits):
                 return Omission("content", ())  # once more as it is, since the refusal may have been chance
         else:
             return omission
         # What a filter lets through without the new input is not to blame.
-        self.needs_room = self._may_shorten and not (is_filtered and await self._passes(old))
+        if self._may_shorten and not (is_filtered and await self._passes(old)):
+            self.needs_room = await self._is_history_at_fault(afresh=True)
         return None
 
     def _less_of_culprits(self, is_filtered: bool) -> Omission | None:
@@ -272,8 +314,10 @@ class Search(Recovery):
         newer = await self._refused_alone(part[len(part) // 2 :])
         return await self._refused_alone(part[: len(part) // 2]) + newer
 
-    async def _is_history_at_fault(self) -> bool:
-        self._input_passes = self._input_passes or await self._probe(self._new_input() or [_GO_ON])
+    async def _is_history_at_fault(self, *, afresh: bool = False) -> bool:
+        """Ask afresh before a verdict: the vendor may have begun to refuse everything."""
+        if afresh or not self._input_passes:
+            self._input_passes = await self._probe(self._new_input() or [_GO_ON])
         return self._input_passes
 
     async def _passes(self, part: list[int]) -> bool:
@@ -290,10 +334,11 @@ class Search(Recovery):
         """Whether the vendor starts to answer. Nothing of that answer is used, and the request pays for it."""
         self._probes += 1
         trial = Outlet(_hang_up, memo={}, purse=self._outlet.purse)
+        request = self._request.replace(messages=messages, new_messages=1)
+        if _has_remote_tools(request):
+            request = request.replace(tools=request.tools or [_NO_TOOL], tool_choice="none")
         try:
-            return not declined(
-                await self._send(self._request.replace(messages=messages, new_messages=1), trial)
-            )
+            return not declined(await self._send(request, trial))
         except _Answering:
             return True
         except ProviderError as error:
@@ -323,6 +368,16 @@ class _Answering(BaseException):
 def _hang_up(events: list[StreamEvent]) -> None:
     if any(isinstance(event, BlockStart) for event in events):
         raise _Answering
+
+
+def _has_remote_tools(request: Request) -> bool:
+    """The vendor calls an MCP server by itself, and hanging up would not undo that."""
+    definitions = [tool.definition for tool in request.tools if isinstance(tool, VendorTool)]
+    return '"mcp' in to_json([definitions, dict(request.extra_body or {})])
+
+
+def _weight_of_files(messages: Sequence[Message]) -> int:
+    return sum(len(file.data) for message in messages for file in files_of(message))
 
 
 def declined(completion: Completion) -> Issue | None:

@@ -12,12 +12,14 @@ from .._request import Request
 _OPTIONS = {
     "temperature": "temperature",
     "reasoning_effort": r"\beffort\b|reasoning_?(effort|config)|thinking[._ ]?(level|budget|config|type)"
-    r"|adaptive thinking|outputConfig|support (thinking|reasoning)|['\"`]reasoning['\"`]",
+    r"|adaptive thinking|outputConfig|support (thinking|reasoning)|['\"`]reasoning['\"`]"
+    r"|(argument|parameter|field)[\w ]*:? reasoning\b|reasoning is (mandatory|not supported)",
 }
 # What adapters add by themselves, each with the `extra_body` that removes it.
 _ADDITIONS: dict[str, dict[str, Any]] = {
     r"reasoning[. ]summar": {"reasoning": {"summary": None}},
     "stream_options": {"stream_options": None},
+    "prompt_cache_key": {"prompt_cache_key": None},
     "cache_control|cache ?point|prompt caching": {"cache_control": None},
     "encrypted content is not supported": {"include": None},
 }

@@ -53,7 +53,8 @@ class FromFunction(SignIn):
             raise
         except Exception as error:
             is_outage = isinstance(error, ConnectionError | TimeoutError)
-            failure = failed(f"api_key() raised {type(error).__name__}: {error}", is_outage=is_outage)
+            # Not its text, which may quote a secret in any form.
+            failure = failed(f"api_key() raised {type(error).__name__}", is_outage=is_outage)
         else:
             if isinstance(key, str) and (key := key.strip()):
                 return self._key_headers(key), [key]

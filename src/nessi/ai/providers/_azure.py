@@ -48,4 +48,5 @@ class _Deployment(ChatCompletions):
         try:  # here an older PDF is a note, and a new one an error
             return await super().send(request, outlet)
         except ProviderError as error:
-            raise refusal if refusal and error.reason == "unsupported_file" else error from None
+            is_unsupported = error.reason in ("unsupported_file", "unsupported_tool")
+            raise refusal if refusal and is_unsupported else error from None
