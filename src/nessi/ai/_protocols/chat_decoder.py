@@ -165,7 +165,8 @@ class ChatDecoder(Decoder):
         if delta.annotations or delta.images:
             self._attachments(delta)
         if delta.tool_calls:
-            self._keep_details()
+            if self._details:
+                self._keep_details()
             for call in delta.tool_calls:
                 if call and (call.function or call.type in (None, "", "function")):
                     self._call(call)
@@ -202,8 +203,10 @@ class ChatDecoder(Decoder):
         self._sources, self._listed = [], None
 
     def _finish(self, reason: str | None) -> None:
-        self._keep_details()
-        self._cite()
+        if self._details:
+            self._keep_details()
+        if self._listed or self._sources:
+            self._cite()
         if reason in _FAILURES:
             raise ProviderError(
                 f"the server gave up on the answer ({reason})", retryable=True, reason="server"
