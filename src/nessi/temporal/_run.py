@@ -12,6 +12,9 @@ from .. import Aggregate, BlockDelta, Event, Issue, IssueEvent, Loop, LoopEnd, L
 from ._tickets import FINAL, Key, Ticket, Tickets, logger, state_after
 
 _MAX_TRIES = 10
+_SHORT_RUN = (
+    64  # events. Such a run may be over before it hears of its follower, so they are kept as they came
+)
 
 
 class TryAgain(Exception):
@@ -36,7 +39,8 @@ class Run:
         end = await self._end_of(make_loop)
         if self.input and self._has_played:
             await self._end_superseded()
-        events, was_answered = list(_joined(self._events)), False
+        events = list(_joined(self._events)) if len(self._events) > _SHORT_RUN else self._events
+        was_answered = False
         while True:
             ticket = await self._own_ticket()
             if not ticket.is_taken:  # the last write did land
