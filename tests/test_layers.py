@@ -36,7 +36,11 @@ def test_extras_use_only_public_names(layer):
     ("files", "foreign", "allowed"),
     [
         (["_*/**/*.py", "*.py"], "nessi.ai.", ["nessi.ai._for_loops"]),
-        (["stores/*.py"], "nessi.", ["nessi.stores", "nessi._base", "nessi._log", "nessi.records"]),
+        (
+            ["stores/*.py"],
+            "nessi.",
+            ["nessi.stores", "nessi._base", "nessi._log.for_stores", "nessi.records"],
+        ),
     ],
     ids=["core", "stores"],
 )

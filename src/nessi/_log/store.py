@@ -5,8 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from importlib import import_module
-from typing import Any, get_args
+from typing import TYPE_CHECKING, get_args
 
 from .._base.ids import new_id
 from .._errors import StoreConflict
@@ -18,6 +17,9 @@ from .conversation import Approval, Conversation
 from .mailbox import INBOX, Letter, LocalMailbox, Mailbox, orders_in
 from .reading import fold, page
 from .snapshot import Snapshot, State, StoredLoop
+
+if TYPE_CHECKING:
+    from .._loop.remote import Sender
 
 
 class Store(ABC):
@@ -63,27 +65,28 @@ class Store(ABC):
 
         Raises `RuntimeError` if the loop has ended, or is another than `loop_id`.
         """
-        await _above("remote").Sender(self, loop_id).steer(text, id)
+        await _sender(self, loop_id).steer(text, id)
 
     async def push(self, answer: Answer) -> bool:
         """Answer an open request, or give False. A running loop goes on, and a paused one uses it when resumed."""
-        return bool(await _above("remote").Sender(self).push(answer))
+        return bool(await _sender(self).push(answer))
 
     async def pause(self, *, loop_id: str | None = None, wait: bool = True) -> None:
         """Have the running loop start nothing new, and wait until it has ended."""
-        await _above("remote").Sender(self, loop_id).stop("pause", wait)
+        await _sender(self, loop_id).stop("pause", wait)
 
     async def abort(self, *, loop_id: str | None = None, wait: bool = True) -> None:
         """End the loop for good, whether it runs or could be resumed, and wait until that is stored.
 
         Without `wait`, it only tells a running loop.
         """
-        await _above("remote").Sender(self, loop_id).stop("abort", wait)
+        await _sender(self, loop_id).stop("abort", wait)
 
     def follow(self) -> AsyncGenerator[Event, None]:
         """The running loop's `loop_start`, its turn so far, and then its events up to `loop_end`."""
-        events: AsyncGenerator[Event, None] = _above("follow").follow(self)
-        return events
+        from .._loop.follow import follow
+
+        return follow(self)
 
     async def snapshot(self, last: int | None = None, before: int | None = None) -> Snapshot:
         """The messages, loops, pending requests and open calls, from one read.
@@ -189,9 +192,11 @@ class MemoryStore(Store):
             self._records += records
 
 
-def _above(name: str) -> Any:
+def _sender(store: Store, loop_id: str | None = None) -> "Sender":
     """Control acts in a loop's place, so it lives with the loop, and is imported on first use."""
-    return import_module(f"nessi._loop.{name}")
+    from .._loop.remote import Sender
+
+    return Sender(store, loop_id)
 
 
 def _imported(messages: Iterable[Message]) -> list[Record]:

@@ -11,10 +11,9 @@ from typing import Self
 
 import msgspec
 
-from .. import FORMAT_VERSION, Record, Store, StoreConflict, StoreError, ToolActionRequest
+from .. import FORMAT_VERSION, Mailbox, Record, Store, StoreConflict, StoreError, ToolActionRequest
 from .._base.json import Data, encode, scrub
-from .._log.conversation import Conversation
-from .._log.mailbox import INBOX, Mailbox, answer_id
+from .._log.for_stores import INBOX, Conversation, answer_id
 from ._folds import Folds
 from ._index import (
     Change,

@@ -6,7 +6,7 @@ A fold has one owner at a time: the cache, or whoever took it out. Its taker che
 import threading
 from collections import OrderedDict
 
-from .._log.conversation import Conversation
+from .._log.for_stores import Conversation
 
 CACHE_BYTES = 64 * 2**20
 _OVERHEAD, _RECORD_OVERHEAD, _MESSAGE_OVERHEAD, _ID_OVERHEAD = 6000, 500, 500, 150

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .. import Message, Record, StoreError, ToolActionRequest
 from .._base.json import encode
-from .._log.conversation import Conversation
+from .._log.for_stores import Conversation
 from ..records import Asked, Imported, LoopStarted, Nested, Replied, Rewound
 
 TITLE_CHARS = 200

@@ -11,7 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
-from .._log.mailbox import INBOX, Letter, Mailbox, Ring
+from .. import Letter, Mailbox
+from .._log.for_stores import INBOX, Ring
 
 _LOOPS_TICK, _FOLLOWERS_TICK = 0.1, 0.03
 _CLAIMS_SECONDS = 1

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import FORMAT_VERSION, SessionBusy, Store, StoreConflict, StoreError
 from .._base.checks import needs_extra
-from .._log.mailbox import INBOX
+from .._log.for_stores import INBOX
 from ..records import Imported
 from ._database import _NO_LIMIT, Database, _encode, _Session, check_format
 from ._folds import CACHE_BYTES

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import FORMAT_VERSION, SessionBusy, StoreError
-from .._log.mailbox import INBOX
+from .._log.for_stores import INBOX
 from . import _locks
 from ._database import _NO_LIMIT, Database, check_format
 from ._folds import CACHE_BYTES
