@@ -18,6 +18,7 @@ from .._events import Event, LoopStart, OutputDelta, ToolProgress, TurnStart
 from ..ai import BlockDelta
 
 _BUFFERED_EVENTS = 1024
+_MAY_BE_LARGE = (ToolProgress, OutputDelta)  # so that few of them are kept
 _KEPT_EVENTS = 8192  # for a follower, beyond which they are condensed
 
 
@@ -52,6 +53,8 @@ class Channel:
                 if events and type(events[0]) is TurnStart and not self._keeps_all:
                     self._forget_turn(recent)
                 recent += events
+                if events and type(events[0]) in _MAY_BE_LARGE:
+                    self._condense_at -= 128
                 if len(recent) > self._condense_at:
                     self._condense(recent)
                 for follower in self.followers:
