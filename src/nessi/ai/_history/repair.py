@@ -134,6 +134,14 @@ class Repairer:
         return [Text(text)] if text.strip() else []
 
     def _usable_blocks(self, message: AssistantMessage) -> list[Block]:
+        content = message.content
+        if len(content) == 1 and type(content) is list:  # the usual message, which needs no repair
+            only = content[0]
+            is_sound = type(only) is ToolCall or (
+                type(only) is Text and not only.citations and only.text[-1:].strip()
+            )
+            if is_sound and not (only.origin or only.signature or only.extra):
+                return content
         blocks: list[Block] = []
         says_something = has_tags = has_seams = False
         for block in message.content:

@@ -234,7 +234,9 @@ def _assistant_content(round: Round) -> list[object]:
             )
     if has_gap:  # with a block missing, the thinking would count as rearranged
         content = [block for block in content if not _is_thinking(block)]
-    while content and _is_thinking(content[-1]):  # a message may not end in thinking
+    while (
+        content and type(content[-1]) is dict and _is_thinking(content[-1])
+    ):  # a message may not end in thinking
         content.pop()
     if not (round.results or round.user) and content and type(last := content[-1]) is _Text:
         last.text = last.text.rstrip()  # nor a request in blank space
@@ -251,7 +253,7 @@ def _is_unanswered(use: dict[str, Any], round: Round) -> bool:
 
 
 def _result(message: ToolResultMessage) -> _ToolResult:
-    text = result_text(message.result)
+    text = message.result if type(message.result) is str else result_text(message.result)
     if not text or text.isspace():  # blank text is refused
         text = to_json(text)
     content = [_Text(text), *map(_file, message.files)] if message.files else text

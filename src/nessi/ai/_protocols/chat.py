@@ -10,7 +10,7 @@ from ..._base.json import to_json
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import Block, File, Text, Thinking, ToolResultMessage, name_of
+from .._messages import Block, File, Text, Thinking, ToolCall, ToolResultMessage, name_of
 from .._reply.assembly import Reply
 from .._request import Options, Request, ResponseFormat, ToolSpec, result_text
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
@@ -72,12 +72,42 @@ class Dialect(Struct, frozen=True, kw_only=True):
     """Its `web_search` and `code_execution`."""
 
 
+# What most of a long history is made of. Structs are made and encoded faster than dicts.
+
+
+class Said(Struct, gc=False):
+    role: str
+    content: object
+
+
+class _ToolSaid(Struct, tag_field="role", tag="tool", gc=False):
+    tool_call_id: str
+    content: str
+
+
+class _Function(Struct, gc=False):
+    name: str
+    arguments: str
+
+
+class _Call(Struct, gc=False):
+    id: str
+    type: str
+    function: _Function
+
+
+class _Calling(Struct, tag_field="role", tag="assistant", gc=False):
+    content: None
+    tool_calls: Sequence[_Call]
+
+
 class ChatCompletions(HttpProvider):
     def __init__(self, model: str, host: Host, dialect: Dialect, **options: Unpack[ProviderOptions]) -> None:
         super().__init__(model, host, **options)
         self._dialect = dialect
         self._mistral_rules = dialect.mistral_rules or self._is(MISTRAL_MODELS)
         self._signs_calls = self._is("^(models/|google/)?gemini-[3-9]") and host.name != "openrouter"
+        self._adds_to_calls = self._signs_calls or dialect.wants_reasoning
         call_id = next((ids for models, ids in _CALL_IDS.items() if self._is(models)), Rules().call_id)
         self.rules = Rules(
             call_id=_MISTRAL_CALL_ID if self._mistral_rules else call_id,
@@ -122,18 +152,18 @@ class ChatCompletions(HttpProvider):
         }
 
     def messages(self, round: Round) -> list[Any]:
-        messages = [self._assistant(round.blocks)] if round.blocks else []
+        messages: list[object] = [self._assistant(round.blocks)] if round.blocks else []
         user = round.user
         for result in round.results:
-            messages.append(
-                {"role": "tool", "tool_call_id": result.call_id, "content": result_text(result.result)}
-            )
+            value = result.result
+            messages.append(_ToolSaid(result.call_id, value if type(value) is str else result_text(value)))
             if result.files and user is round.user:
                 user = [*files_of(round.results), *user]
         if user:
             if round.results and self._mistral_rules:
                 messages.append(MISTRAL_BRIDGE)
-            messages.append({"role": "user", "content": self._user_content(user)})
+            only = user[0] if len(user) == 1 else None
+            messages.append(Said("user", only.text if type(only) is Text else self._user_content(user)))
         return messages
 
     def decoder(self, reply: Reply) -> Decoder:
@@ -150,7 +180,13 @@ class ChatCompletions(HttpProvider):
             return {"type": "json_schema", "json_schema": {"name": name, "schema": schema, "strict": True}}
         return {"type": "json_schema", "json_schema": {"name": name, "schema": object_schema(format.schema)}}
 
-    def _assistant(self, blocks: Sequence[Block]) -> dict[str, Any]:
+    def _assistant(self, blocks: Sequence[Block]) -> object:
+        if len(blocks) == 1:
+            only = blocks[0]
+            if type(only) is Text and only.text:
+                return Said("assistant", only.text)
+            if type(only) is ToolCall and not (only.signature or self._adds_to_calls):
+                return _Calling(None, (_Call(only.id, "function", _Function(only.name, to_json(only.args))),))
         text, thoughts = "", []
         calls: list[dict[str, Any]] = []
         annotations: tuple[object, ...] = ()
@@ -177,8 +213,6 @@ class ChatCompletions(HttpProvider):
         return message | _reasoning(thoughts, text) if thoughts else message
 
     def _user_content(self, parts: list[Text | File]) -> Any:
-        if len(parts) == 1 and isinstance(parts[0], Text):
-            return parts[0].text
         texts = [part.text for part in parts if isinstance(part, Text)]
         if len(texts) == len(parts):
             return "\n\n".join(texts)  # some servers take no list

@@ -18,7 +18,7 @@ from .._reply.assembly import Reply
 from .._request import Completion, Options, Request, ResponseFormat, has_file, result_text
 from .._schemas.vendors import object_schema
 from .._tools import asked_in_prompt, vendor_tools
-from .chat import MISTRAL_BRIDGE, MISTRAL_MODELS, files_of, function_tools
+from .chat import MISTRAL_BRIDGE, MISTRAL_MODELS, Said, files_of, function_tools
 
 _THINK_LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}
 
@@ -56,7 +56,10 @@ class _Ollama(HttpProvider):
 
     def messages(self, round: Round) -> list[Any]:
         messages: list[Any] = []
-        if round.blocks:
+        blocks, user = round.blocks, round.user
+        if len(blocks) == 1 and type(only := blocks[0]) is Text:
+            messages.append(Said("assistant", only.text))
+        elif blocks:
             message: dict[str, Any] = {"role": "assistant", "content": ""}
             for block in round.blocks:
                 if type(block) is Text:
@@ -68,11 +71,13 @@ class _Ollama(HttpProvider):
                     message["thinking"] = message.get("thinking", "") + block.thinking
             messages.append(message)
         for result in round.results:
-            text = result_text(result.result)
+            value = result.result
             messages.append(
-                {"role": "tool", "tool_name": result.name, "tool_call_id": result.call_id, "content": text}
+                _ToolSaid(result.name, result.call_id, value if type(value) is str else result_text(value))
             )
-        if user := files_of(round.results) + round.user if round.results else round.user:
+            if result.files and user is round.user:
+                user = files_of(round.results) + user
+        if user:
             if round.results and re.search(MISTRAL_MODELS, self.model):
                 messages.append(MISTRAL_BRIDGE)
             messages.append(_user_message(user))
@@ -111,9 +116,15 @@ class Ollama(_Ollama):
         return not capabilities or "vision" in capabilities
 
 
-def _user_message(parts: list[Text | File]) -> dict[str, Any]:
+class _ToolSaid(Struct, tag_field="role", tag="tool", gc=False):
+    tool_name: str
+    tool_call_id: str
+    content: str
+
+
+def _user_message(parts: list[Text | File]) -> object:
     if len(parts) == 1 and type(parts[0]) is Text:
-        return {"role": "user", "content": parts[0].text}
+        return Said("user", parts[0].text)
     text = "\n\n".join(part.text for part in parts if isinstance(part, Text))
     images = [part.data for part in parts if isinstance(part, File)]
     return {"role": "user", "content": text} | ({"images": images} if images else {})
