@@ -12,7 +12,7 @@ import nessi
 from nessi import ApprovalResponse, ToolResult
 from nessi.stores import Postgres, SQLite
 from nessi.testing import Scripted
-from tests.stores.support import python
+from tests.stores.support import notes, python
 from tests.support import postgres
 from tests.support.loops import ListStore, agent_of, assert_balanced, call, results, story
 
@@ -248,6 +248,39 @@ async def test_a_result_and_steering_pass_the_middleware_before_the_log(store, i
     assert list(await store.mailbox("inbox").read()) == []
 
 
+@pytest.mark.parametrize("on_request", ["wait", "pause"])
+@pytest.mark.parametrize("middleware", [[], [Redact()]], ids=["plain", "redacted"])
+async def test_an_abort_keeps_a_result_that_was_pushed_just_before(store, on_request, middleware):
+    agent = agent_of(call("read"), tools=[read], middleware=middleware)
+    async for event in agent.run("Hi", store=store, on_request=on_request):
+        if event.type == ("tool_action_request" if on_request == "wait" else "loop_end"):
+            assert await store.push(ToolResult("c1", "a secret"))
+            await store.abort()
+    expected = "a secret" if not middleware else "a ***" if on_request == "wait" else "[withheld]"
+    assert (await results(store), list(await store.mailbox("inbox").read())) == ({"c1": expected}, [])
+    assert ("secret" in await logged(store)) == (not middleware)
+
+
+async def test_a_paused_loop_asks_again_after_an_invalid_edit(store):
+    agent = agent_of(call("pay"), "Done", tools=[pay])
+    await agent.run("Hi", store=store)
+    assert await store.push(ApprovalResponse("c1", True, args={"euros": "many"}))
+    assert [each.call_id for each in (await agent.run(store=store)).pending] == ["c1"]
+    assert await store.push(ApprovalResponse("c1", True, args={"euros": 2}))
+    await agent.run(store=store)
+    assert (await results(store), len(await store.approvals())) == ({"c1": "paid 2"}, 1)
+
+
+async def test_a_loop_that_takes_over_gives_a_sub_agent_the_result_that_waits(store):
+    relay = lambda request: request.messages[-1].result  # noqa: E731
+    inner = agent_of(call("read", "c2"), relay, tools=[read], middleware=[Redact()], agent_id="inner")
+    agent = agent_of(call("inner", task="Read"), relay, tools=[inner.as_tool()])
+    [request] = (await agent.run("Hi", store=store)).pending
+    assert await store.push(ToolResult(request.call_id, "a secret"))
+    assert (await agent.run(store=store, loop_id="next")).text == "a ***"
+    assert list(await store.mailbox("inbox").read()) == []
+
+
 @pytest.mark.parametrize(("verb", "reason"), [("pause", "paused"), ("abort", "aborted")])
 async def test_the_reader_and_a_tool_can_stop_their_own_loop(store, verb, reason):
     async def stop() -> str:
@@ -295,6 +328,37 @@ async def test_a_follower_that_does_not_read_slows_nothing_and_loses_no_text(sto
         if getattr(each, "kind", "") == "text" and each.type == "block_delta"
     ]
     assert ("".join(deltas), len(deltas) < 10_000) == (text, True)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_few_progress_events_and_partial_outputs_are_kept_for_a_late_follower(is_nested):
+    store, gate = nessi.MemoryStore(), Gate()
+
+    async def count(ctx: nessi.ToolContext) -> str:
+        """Count."""
+        for number in range(500):
+            ctx.progress(number)
+            await asyncio.sleep(0)
+        return "counted"
+
+    async def check(ctx, value):
+        await gate.wait()
+
+    script = call("count", "c2"), call("submit_result", "c3", value="word " * 500)
+    agent = agent_of(*script, tools=[count], output=str | int, check=check, agent_id="inner")
+    if is_nested:
+        agent = agent_of(call("inner", task="Count"), "Done", tools=[agent.as_tool()])
+    store.keeps_events = True
+    loop = await running(agent, store, gate)
+    events = store.follow()
+    await anext(events)
+    gate.open.set()
+    seen = [getattr(each, "event", each) for each in await collect(events)]
+    await loop
+    progress = [each.data for each in seen if each.type == "tool_progress"]
+    partial = [each.partial for each in seen if each.type == "output_delta"]
+    assert (progress[-1], partial[-1]) == (499, "word " * 500)
+    assert len(progress) + len(partial) < 100
 
 
 async def test_a_loop_of_the_sync_api_is_reached(store):
@@ -525,6 +589,36 @@ async def test_abort_ends_a_loop_that_was_killed(db, place):
         child.process.kill()
         await db.session("chat").abort()
     assert (await results(db.session("chat")), letters(place)) == ({"c1": "not_returned"}, [])
+
+
+@pytest.mark.parametrize("place", ["sqlite"], indirect=True)
+async def test_a_follower_ends_although_a_brief_claim_came_just_after_the_kill(db, place):
+    store, was_fooled = db.session("chat"), asyncio.Event()
+
+    async def is_claimed():
+        if not (is_held := await db.session("chat").is_claimed()) and not was_fooled.is_set():
+            was_fooled.set()
+            return True
+        return is_held
+
+    store.is_claimed = is_claimed
+    async with elsewhere(place) as child:
+        events = store.follow()
+        await until(events, "tool_execution_start")
+        await asyncio.sleep(2.5)  # until it has tidied its mailbox, and only waits
+        child.process.kill()
+        async with asyncio.timeout(20):
+            assert (await collect(events))[-1].error.reason == "worker_lost"
+
+
+async def test_the_first_append_tells_of_a_letter_that_came_before_it(db, connect):
+    store, rings = db.session("chat"), []
+    async with store.claim(), connect() as other:
+        await other.session("chat").mailbox("inbox").post("id", b"body")
+        unwatch = store.mailbox("inbox").watch(lambda: rings.append(None))
+        await store.append(notes("Hi"), 0)
+        unwatch()
+    assert rings
 
 
 async def test_events_stop_travelling_when_the_follower_leaves(db, place):

@@ -32,7 +32,7 @@ from .._tools.invoke import check_arguments, returned
 from .._tools.results import Outcome, abandoned, failure
 from ..ai import ToolCall
 from ..records import Asked, CallFinished, CallStarted, HandOver
-from .control import CANNOT_WAIT, Control
+from .control import CANNOT_WAIT, Control, Ended
 from .inbox import Inbox, invalid_edit
 from .job import Job, tool_context
 from .reporter import Reporter
@@ -96,10 +96,13 @@ class Calls:
 
     async def close(self, *, for_good: bool) -> None:
         """Stop what still runs, keep what has returned, and give every start event its end."""
-        if not self._announced:
+        if not (self._announced or for_good):
             return
         try:
             await self._cancel([each.job for each in self._announced if each.job], for_good=for_good)
+            if for_good and self._journal.usable:  # or a client's tool that has run would count as not run
+                with suppress(Ended):
+                    await self._inbox.store_answers(is_last=True)
             for each in self._announced.copy():
                 outcome = (each.job and each.job.outcome) or (for_good and abandoned(each.open_call))
                 if outcome and self._journal.usable:

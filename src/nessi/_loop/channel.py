@@ -5,7 +5,7 @@ Only the reader can make the run wait. Each follower has a channel of its own, w
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -14,11 +14,11 @@ from typing import cast
 from msgspec.structs import replace
 
 from .._base.sync import call_on, resolve
-from .._events import Event, LoopStart, OutputDelta, ToolProgress, TurnStart
+from .._events import Event, LoopStart, OutputDelta, SubAgentEvent, ToolProgress, TurnStart
 from ..ai import BlockDelta
 
 _BUFFERED_EVENTS = 1024
-_MAY_BE_LARGE = (ToolProgress, OutputDelta)  # so that few of them are kept
+_MAY_BE_LARGE = (ToolProgress, OutputDelta, SubAgentEvent)  # so that few of them are kept
 _KEPT_EVENTS = 8192  # for a follower, beyond which they are condensed
 
 
@@ -53,8 +53,9 @@ class Channel:
                 if events and type(events[0]) is TurnStart and not self._keeps_all:
                     self._forget_turn(recent)
                 recent += events
-                if events and type(events[0]) in _MAY_BE_LARGE:
-                    self._condense_at -= 128
+                for event in events[:2]:  # a partial output comes after its delta
+                    if type(event) in _MAY_BE_LARGE and _series(event):
+                        self._condense_at -= 128
                 if len(recent) > self._condense_at:
                     self._condense(recent)
                 for follower in self.followers:
@@ -154,5 +155,10 @@ def _condensed(events: list[Event]) -> Iterator[Event]:
             yield from group
 
 
-def _series(event: Event) -> str | None:
-    return event.call_id if type(event) is ToolProgress else "output" if type(event) is OutputDelta else None
+def _series(event: Event) -> Hashable:
+    """Equal for events of which each replaces the one before, also in a sub-agent. None for any other."""
+    while type(event) is SubAgentEvent:
+        event = event.event
+    if type(event) is ToolProgress:
+        return event.loop_id, event.call_id
+    return (event.loop_id, None) if type(event) is OutputDelta else None

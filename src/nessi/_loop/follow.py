@@ -112,6 +112,7 @@ class _Subscription:
         taken, removed_at = list[int](), time.monotonic()
         after, is_over = 0, not await self._store.is_claimed()
         while True:
+            has_rung = rung.is_set()
             rung.clear()
             try:
                 letters = await self._box.read(after)
@@ -130,10 +131,9 @@ class _Subscription:
                 logger.warning("Still waiting: %s", error)
                 continue
             if not is_over:
-                with suppress(
-                    TimeoutError
-                ):  # a mailbox may have rung for the claim's end along with a letter
-                    await asyncio.wait_for(rung.wait(), 2 if letters or taken else None)
+                # A claim's end rings only once: perhaps along with a letter, or just before a brief claim.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(rung.wait(), 2 if has_rung or letters or taken else None)
 
     async def _pass_on(self, batch: Batch) -> list[Event] | None:
         if not batch.events:

@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack
 from .._base.ids import new_id
 from .._base.sync import resolve
 from .._errors import LoopError, SessionBusy, StoreConflict, StoreError, logger
-from .._events import LoopEnd, LoopStart, Steer
+from .._events import Answer, LoopEnd, LoopStart, Steer
 from .._log.claims import Holder
 from .._log.conversation import Conversation, LoopState
 from .._log.journal import Journal
@@ -327,9 +327,11 @@ class Answering(Lifecycle):
         """The loop before it gets the answers that wait, and gives back the steering."""
         conversation, desk, left = self.journal.conversation, self.control.desk, []
         records: list[Record] = []
+        unseen: list[Answer] = []
         if desk and not self._outer and (before := conversation.latest) and not before.final:
             await desk.settle()
             await inbox.store_waiting_answers()
+            unseen = desk.answers()
             if left := desk.steering(own=False):
                 reason: Ending = "cancelled" if before.reason in (None, "aborted") else before.reason
                 records.append(LoopEnded(reason, [*before.undelivered, *await inbox.undelivered(left)]))
@@ -337,6 +339,8 @@ class Answering(Lifecycle):
             records[:0] = closing_records(conversation)
         hooks = max(len(each.hooks.input) for each in (self.agent, *self.agent.members.values()))
         await self.journal.write(*records, LoopStarted(self.loop_id, self.input, hooks))
+        for answer in filter(conversation.request_for, unseen):  # for a sub-agent that this loop takes over
+            self.control.push(answer)
         if desk and not self._outer:
             stale = [each for each in desk.answers() if not conversation.request_for(each)]
             await desk.done_with(*left, *stale)

@@ -14,7 +14,7 @@ from typing import Literal
 from .._base.ids import new_id
 from .._base.json import encode, scrub
 from .._errors import SessionBusy, StoreConflict
-from .._events import Answer, Steer
+from .._events import Answer, Steer, ToolResult
 from .._log.calls import OpenCall
 from .._log.claims import holder_of
 from .._log.conversation import Conversation, LoopState, nested
@@ -167,8 +167,11 @@ class Sender:
         return True
 
     async def _store_answer(self, order: Order) -> None:
+        """Of a result that middleware has not seen, the log learns only that it came."""
         conversation, answer = self._journal.conversation, order.answer
-        if answer and (found := conversation.request_for(answer)) and not _needs_hooks(found[1]):
+        if answer and (found := conversation.request_for(answer)):
+            if isinstance(answer, ToolResult) and _needs_hooks(found[1]):
+                answer = ToolResult(answer.call_id, WITHHELD, answer.is_error)
             # Any record makes a loop count as running, so its end is repeated.
             was = conversation.latest.reason if conversation.latest else None
             ends = [LoopEnded("cancelled" if was == "aborted" else was)] if was else []

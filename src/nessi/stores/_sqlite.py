@@ -75,7 +75,11 @@ _LOAD_CHECKPOINT = "SELECT length - 1, body FROM nessi_checkpoints WHERE session
 _SAVE_CHECKPOINT = """
 INSERT OR REPLACE INTO nessi_checkpoints SELECT id, ?2, CAST(?3 AS TEXT) FROM nessi_sessions WHERE id = ?1
 """
-_BEGIN_SESSION = "INSERT OR IGNORE INTO nessi_sessions (id, length, updated_at) VALUES (?, 0, 0)"
+# A letter may come before the conversation's first record.
+_BEGIN_SESSION = f"""
+INSERT OR IGNORE INTO nessi_sessions (id, length, updated_at, posted)
+SELECT ?1, 0, 0, count(*) FROM nessi_letters WHERE session = ?1 AND box = '{INBOX}'
+"""
 _LENGTHEN = """
 UPDATE nessi_sessions SET length = length + ?1, indexed_length = indexed_length + ?1, updated_at = ?2
 WHERE id = ?3 AND length = ?4 AND waiting = coalesce(?5, waiting)
