@@ -12,12 +12,10 @@ import os
 import re
 import secrets
 import sqlite3
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
 from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request
-from fastapi.responses import RedirectResponse
+from fastapi import HTTPException, Request
 from fastapi.security import HTTPBasic
 
 import nessi
@@ -25,18 +23,21 @@ from nessi.stores import SQLite
 from nessi.web import Action, App
 
 MODEL = nessi.ai.provider(os.environ.get("NESSI_MODEL", "ollama:llama3.1"))
-TOKENS_PER_SHOP = 1_000_000
 # These stand in for the application's own users and data.
 PASSWORDS = {"ada": "lovelace", "bob": "builder", "kim": "manager", "lee": "foreman"}
 SHOPS = {"ada": "kitchen", "kim": "kitchen", "bob": "tools", "lee": "tools"}
-MANAGERS = {"kim", "lee"}
-ORDERS = [(1042, "ada", "Kettle", 49), (1043, "ada", "Teapot", 32), (2001, "bob", "Hammer", 18)]
+MANAGERS = {"kitchen": "kim", "tools": "lee"}
 
 
 def sql(statement: str, *values: object) -> list[dict[str, Any]]:
     with closing(sqlite3.connect("shop.db")) as connection, connection:
         connection.row_factory = sqlite3.Row
         return [dict(row) for row in connection.execute(statement, values)]
+
+
+sql("CREATE TABLE IF NOT EXISTS charges (id PRIMARY KEY, shop, amount)")
+sql("CREATE TABLE IF NOT EXISTS orders (id PRIMARY KEY, customer, item, euros, refunded)")
+sql("INSERT OR IGNORE INTO orders VALUES (1042, 'ada', 'Kettle', 49, 0), (2001, 'bob', 'Hammer', 18, 0)")
 
 
 def orders(ctx: nessi.ToolContext[str]) -> list[dict[str, Any]]:
@@ -47,11 +48,9 @@ def orders(ctx: nessi.ToolContext[str]) -> list[dict[str, Any]]:
 @nessi.tool(needs_approval=True, approver="manager")
 def refund(order: int, euros: int, ctx: nessi.ToolContext[str]) -> str:
     """Refund one of the customer's orders, in full or in part."""
-    # Who the customer is comes from the sign-in, never from the model.
-    fits = "id = ? AND customer = ? AND ? BETWEEN 1 AND euros - refunded"
-    if not sql(
-        f"UPDATE orders SET refunded = refunded + ? WHERE {fits} RETURNING id", euros, order, ctx.deps, euros
-    ):
+    update = """UPDATE orders SET refunded = refunded + ?
+        WHERE id = ? AND customer = ? AND ? BETWEEN 1 AND euros - refunded RETURNING id"""
+    if not sql(update, euros, order, ctx.deps, euros):  # the customer comes from the sign-in, not the model
         raise nessi.ToolError(f"This customer has no order {order} with {euros} euros left to refund.")
     return f"Refunded {euros} euros."
 
@@ -63,15 +62,13 @@ class HideCards(nessi.Middleware[str]):
 
 
 class ShopBudget:
-    """It is in the database, so that all workers share it."""
+    """A million tokens for each shop. It is in the database, so that all workers share it."""
 
     def __init__(self, request: Request, user: str) -> None:
         self.shop = SHOPS[user]
 
     def remaining(self) -> float:
-        return TOKENS_PER_SHOP - float(
-            sql("SELECT total(amount) n FROM charges WHERE shop = ?", self.shop)[0]["n"]
-        )
+        return 1e6 - float(sql("SELECT total(amount) n FROM charges WHERE shop = ?", self.shop)[0]["n"])
 
     def deduct(self, amount: float, request_id: str) -> None:
         sql("INSERT OR IGNORE INTO charges VALUES (?, ?, ?)", request_id, self.shop, amount)
@@ -87,9 +84,7 @@ def agent(id: str, job: str, **options: Any) -> nessi.Agent[str]:
 clerk = agent("clerk", "Look an order up, and refund it.", tools=[orders, refund])
 billing = agent("billing", "Orders and payments. Refunds go to the clerk.", tools=[orders, clerk.as_tool()])
 technical = agent("technical", "Help with a product that does not work.", tools=[orders])
-triage = agent(
-    "triage", "Hand over to the right specialist.", team=[billing, technical], middleware=[HideCards()]
-)
+triage = agent("triage", "Hand over to a specialist.", team=[billing, technical], middleware=[HideCards()])
 
 
 async def signed_in(request: Request) -> str:
@@ -101,30 +96,8 @@ async def signed_in(request: Request) -> str:
 
 
 def manages(request: Request, user: str, action: Action) -> bool:
-    return user in MANAGERS and user != action.owner and SHOPS[user] == SHOPS[action.owner]
+    return user == MANAGERS[SHOPS[action.owner]] and user != action.owner
 
 
 database = SQLite("conversations.db")
-support = App(
-    triage, database, user=signed_in, deps=lambda _, user: user, credits=ShopBudget, may_answer=manages
-)
-
-
-@asynccontextmanager
-async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    sql("CREATE TABLE IF NOT EXISTS charges (id PRIMARY KEY, shop, amount)")
-    sql("CREATE TABLE IF NOT EXISTS orders (id PRIMARY KEY, customer, item, euros, refunded)")
-    for order in ORDERS:
-        sql("INSERT OR IGNORE INTO orders VALUES (?, ?, ?, ?, 0)", *order)
-    async with database, support:
-        yield
-
-
-app = FastAPI(lifespan=lifespan)
-app.mount("/support", support)
-
-
-@app.get("/")
-async def home(request: Request) -> RedirectResponse:
-    await signed_in(request)
-    return RedirectResponse("/support/")
+app = App(triage, database, user=signed_in, deps=lambda _, user: user, credits=ShopBudget, may_answer=manages)

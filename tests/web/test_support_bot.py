@@ -17,7 +17,7 @@ def signed_in(name_and_password):
 def support_bot(folder, model):
     env = os.environ | {"NESSI_MODEL": "ollama:m", "OLLAMA_HOST": model.url}
     ada = signed_in("ada:lovelace")
-    return worker("support_bot:app", ROOT / "examples", path="/support/", headers=ada, cwd=folder, env=env)
+    return worker("support_bot:app", ROOT / "examples", headers=ada, cwd=folder, env=env)
 
 
 def reply(**message):
