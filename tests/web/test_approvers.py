@@ -1,5 +1,7 @@
 """Requests that somebody other than the conversation's owner must answer."""
 
+import asyncio
+import base64
 import json
 
 import pytest
@@ -160,3 +162,74 @@ async def test_over_ag_ui_an_approvers_request_is_no_interrupt(database, managed
     async with served(Agent(Scripted(REFUND), tools=[managed]), database) as client:
         *_, waiting, end = await Stream(await client.open("POST", "ag-ui", run)).rest()
     assert (waiting["value"]["approver"], end["outcome"]) == ("manager", {"type": "success"})
+
+
+async def test_an_id_that_names_no_possible_owner_is_unknown(database):
+    id = base64.urlsafe_b64encode(json.dumps(["漢" * 400, "c", "x"]).encode()).decode()
+    async with served(Agent(Scripted()), database, may_answer=kim_manages_ada) as client:
+        assert await client.status("POST", f"approvals/{id}", YES, **KIM) == 404
+
+
+async def test_the_owner_cannot_answer_before_the_request_is_made(database, managed, refunded):
+    async def early() -> int:
+        return await client.status("POST", "conversations/c/answers", [approval({"callId": "pay"})])
+
+    calls = [Scripted.call("early"), nessi.ToolCall("pay", "refund", {"order": 7})]
+    async with served(Agent(Scripted(calls), tools=[early, managed]), database) as client:
+        [request] = (await client.run("messages", HI))[-1]["pending"]
+        *_, result = await client.app.store("ada", "c").messages()
+    assert (result.result, request["callId"], refunded) == (409, "pay", [])
+
+
+@pytest.mark.parametrize(("action", "body"), [("regenerate", None), ("messages", HI | {"replaces": "u"})])
+async def test_a_loop_that_paid_needs_a_new_approval_when_it_is_redone(
+    database, managed, refunded, action, body
+):
+    model = Scripted(nessi.ToolCall("pay", "refund", {"order": 7}), "Done.", repeat=True)
+    async with served(Agent(model, tools=[managed]), database, may_answer=kim_manages_ada) as client:
+        await client.run("messages", HI | {"loopId": "u"})
+        [first] = await inbox(client)
+        await client.status("POST", first, YES, **KIM)
+        await eventually(client.is_idle)
+        [request] = (await client.run(action, body))[-1]["pending"]
+        assert await client.status("POST", first, YES, **KIM) == 409
+        assert await client.status("POST", "conversations/c/answers", [approval(request)]) == 403
+        assert (refunded, len(await inbox(client))) == ([7], 1)
+
+
+async def test_an_approval_counts_while_a_front_end_tool_waits(database, managed, refunded):
+    run = {
+        "threadId": "c",
+        "runId": "r",
+        "messages": [{"id": "u", "role": "user", "content": "Hi"}],
+        "tools": [{"name": "locate", "description": "Where the user is.", "parameters": {"type": "object"}}],
+    }
+    result = {"id": "t", "role": "tool", "toolCallId": "where", "content": "Ulm"}
+    model = Scripted([REFUND, nessi.ToolCall("where", "locate", {})], "Done.")
+    async with served(Agent(model, tools=[managed]), database, may_answer=kim_manages_ada) as client:
+        await client.status("POST", "ag-ui", run)
+        assert await client.status("POST", *await inbox(client), YES, **KIM) == 204
+        assert await client.status("POST", "ag-ui", run | {"messages": [*run["messages"], result]}) == 200
+        assert (refunded, (await client.said())[-1]) == ([7], "Done.")
+
+
+async def test_a_message_over_the_ai_sdk_does_not_cut_off_what_an_approver_has_approved(database):
+    started, release = asyncio.Event(), asyncio.Event()
+
+    @nessi.tool(needs_approval=True, approver="manager")
+    async def pay() -> str:
+        started.set()
+        await release.wait()
+        return "Paid."
+
+    news = {"id": "u2", "role": "user", "parts": [{"type": "text", "text": "Any news?"}]}
+    agent = Agent(Scripted(Scripted.call("pay"), "Done."), tools=[pay])
+    async with served(agent, database, may_answer=kim_manages_ada) as client:
+        await client.run("messages", HI)
+        await client.status("POST", *await inbox(client), YES, **KIM)
+        await started.wait()
+        async with await client.open("POST", "ai-sdk", {"id": "c", "messages": [news]}) as response:
+            release.set()
+            await response.read()
+        *_, result, question, reply = await client.app.store("ada", "c").messages()
+    assert (result.result, question.text, reply.text) == ("Paid.", "Any news?", "Done.")

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from nessi import Agent, Tool
@@ -29,6 +31,7 @@ ALL = [
     ("GET", "ai-sdk/c/stream", None),
     ("GET", "ai-sdk/c/messages", None),
     ("GET", "approvals", None),
+    ("POST", "markdown", ["a"]),
     ("POST", "approvals/x", {"approved": True}),
 ]
 
@@ -224,6 +227,24 @@ async def test_a_broken_file_in_a_result_is_refused_and_the_call_stays_open(data
         answer = {"type": "tool_result", "callId": request["callId"], "result": "x", "files": [file]}
         assert await client.status("POST", "conversations/c/answers", [answer]) == 400
         assert len((await client.history())["pending"]) == 1
+
+
+async def test_a_result_that_is_too_deep_is_refused_before_any_answer_is_stored(database, refund):
+    calls = [Scripted.call("refund", order=7), Scripted.call("pick")]
+    agent = Agent(Scripted(calls), tools=[refund, Tool.from_schema({}, name="pick")])
+    async with served(agent, database) as client:
+        first, second = (await client.run("messages", HI | {"loopId": "u"}))[-1]["pending"]
+        id, deep = second["callId"], json.loads("[" * 200 + "]" * 200)
+        part = {"type": "tool-pick", "toolCallId": id, "state": "output-available", "output": deep}
+        for path, body in {
+            "conversations/c/answers": [
+                approval(first),
+                {"type": "tool_result", "callId": id, "result": deep},
+            ],
+            "ai-sdk": {"id": "c", "messages": [{"id": "u/assistant", "role": "assistant", "parts": [part]}]},
+        }.items():
+            assert await client.status("POST", path, body) == 400
+        assert len((await client.history())["pending"]) == 2
 
 
 async def test_an_ag_ui_message_id_is_limited_since_every_event_repeats_it(client, database):

@@ -4,6 +4,8 @@ import asyncio
 import gc
 import tracemalloc
 
+import pytest
+
 import nessi
 from nessi import Agent
 from nessi.testing import Scripted
@@ -45,6 +47,34 @@ async def test_a_refused_edit_loses_nothing(database):
         async with await client.open("POST", "conversations/other/messages", said("x")):
             assert await client.status("POST", "conversations/c/regenerate") == 503
         assert await client.said() == ["b", "2"]
+
+
+def ui_edit(id):
+    message = {"id": id, "role": "user", "parts": [{"type": "text", "text": "forbidden"}]}
+    return {"id": "c", "messageId": id, "messages": [message]}
+
+
+def ag_ui_edit(id, **more):
+    messages = [{"id": id, "role": "user", "content": "forbidden"}]
+    return {"threadId": "c", "runId": "r", "messages": messages, **more}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("conversations/c/messages", said("forbidden", replaces="a")),
+        ("ai-sdk", ui_edit("a")),
+        ("ai-sdk", ui_edit("b")),
+        ("ag-ui", ag_ui_edit("a")),
+        ("ag-ui", ag_ui_edit("a", forwardedProps={"rewind": True})),
+        ("ag-ui", ag_ui_edit("new", forwardedProps={"rewind": True})),
+    ],
+)
+async def test_an_edit_that_middleware_blocks_loses_nothing_on_any_route(database, path, body):
+    async with served(Agent(Scripted("1", "2"), middleware=[Redact()]), database) as client:
+        for text in "ab":
+            await client.run("messages", said(text))
+        assert (await client.status("POST", path, body), await client.said()) == (400, ["a", "1", "b", "2"])
 
 
 async def test_a_button_acts_only_on_the_loop_that_it_names(database):

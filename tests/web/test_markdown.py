@@ -1,5 +1,8 @@
 """The trees that the page gets for Markdown."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from nessi import Agent
@@ -66,3 +69,31 @@ async def test_it_needs_a_sign_in_and_has_a_limit(client):
     assert await client.status("POST", "markdown", ["a"], headers={"x-user": ""}) == 401
     assert await client.status("POST", "markdown", ["a" * 250_001]) == 413
     assert await client.status("POST", "markdown", {"text": "a"}) == 400
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"[a]: https://example.com/{'a' * 10_000}\n\n{'[a] ' * 2000}",
+        f"[a]: https://example.com/{'a' * 10_000}\n\n{'![a] ' * 2000}",
+        f"{'|' * 121}\n{'|-' * 120}|\n" + "a\n" * 300,
+    ],
+    ids=["links", "images", "cells"],
+)
+async def test_a_text_whose_tree_would_be_far_larger_is_left_as_it_is(client, text):
+    large, small = await trees(client, text, "a|b\n-|-\nc\n\n[d] [d]\n\n[d]: https://example.com")
+    assert (large is None, words(small["blocks"])) == (True, "abcd d")
+
+
+async def test_one_user_takes_one_thread_at_a_time(client):
+    jobs, overlaps = [], []
+
+    class Threads(ThreadPoolExecutor):
+        def submit(self, *work):
+            overlaps.append(sum(not job.done() for job in jobs))
+            jobs.append(super().submit(*work))
+            return jobs[-1]
+
+    asyncio.get_running_loop().set_default_executor(Threads())
+    await asyncio.gather(*(trees(client, "*a* " * 5000) for _ in range(4)))
+    assert overlaps == [0] * 4

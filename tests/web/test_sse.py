@@ -8,7 +8,7 @@ from nessi import Agent
 from nessi.stores import Postgres, SQLite
 from nessi.testing import Scripted
 from tests.support import postgres
-from tests.web.harness import Dictated, approval, eventually, served, text_of
+from tests.web.harness import Dictated, Redact, approval, eventually, served, text_of
 
 HI = {"input": "Hi"}
 REFUND = Scripted.call("refund", order=7)
@@ -147,6 +147,20 @@ async def test_steering_reaches_the_model(database):
         await stream.rest()
         assert await said(client) == ["Hi", "Long.", "Shorter", "Short."]
         assert await client.status("POST", "conversations/c/steer", {"text": "Late"}) == 409
+
+
+@pytest.mark.parametrize(("text", "delivered"), [("To 4111", ["To [card]"]), ("forbidden", [])])
+async def test_steering_that_an_error_left_over_is_delivered_once_on_resume(database, text, delivered):
+    async def fails(request):
+        assert await client.status("POST", "conversations/c/steer", {"text": text}) == 202
+        return nessi.ai.ProviderError("Down.")
+
+    model = Scripted(fails, nessi.ai.ProviderError("Still down."), "Done.")
+    async with served(Agent(model, middleware=[Redact()]), database) as client:
+        ends = [await client.run("messages", HI), await client.run("resume"), await client.run("resume")]
+        assert [events[-1]["reason"] for events in ends] == ["error", "error", "stop"]
+        assert await said(client) == ["Hi", *delivered, "Done."]
+        assert (await client.history())["loops"][0]["undelivered"] == ([] if delivered else ["[withheld]"])
 
 
 async def pause_with_steering(agent, database):

@@ -25,7 +25,7 @@ from nessi import (
 from . import _history
 from ._ag_ui_events import Translator, messages_of
 from ._conversation import Conversation
-from ._guard import checked_answer, checked_message_id, user_message
+from ._guard import checked_message_id, user_message
 from ._history import History, loop_id_again, message_id
 from ._live import Live, Running
 from ._sse import relay
@@ -62,7 +62,8 @@ async def serve(run: ui.RunAgentInput, conversation: Conversation) -> AsyncItera
             new_id = loop_id_again(id, f"{run.run_id} {input.text}")
             if replaced.loop_id == new_id:  # it was sent twice
                 return await follow(await conversation.go_on(new_id), None)
-            return await follow(await conversation.redo(replaced.loop_id, input, new_id), 0, is_new=True)
+            live = await conversation.redo(replaced.loop_id, input, new_id, vets=True)
+            return await follow(live, 0, is_new=True)
         if loop and await conversation.is_edit(loop, input := _input(said)):
             return await follow(
                 await conversation.redo(loop.loop_id, input, loop_id_again(id)), 0, is_new=True
@@ -131,7 +132,7 @@ def _loop_after(run: ui.RunAgentInput, history: History) -> StoredLoop | None:
 def _results(run: ui.RunAgentInput, pending: Sequence[ToolActionRequest]) -> list[Answer]:
     results = {each.tool_call_id: each for each in run.messages if isinstance(each, ui.ToolMessage)}
     return [
-        checked_answer(_result(results[request.call_id]))
+        _result(results[request.call_id])
         for request in pending
         if request.kind == "client_tool" and request.call_id in results
     ]

@@ -91,7 +91,7 @@ async def _send(chat: Chat, conversation: Conversation, history: History) -> Liv
         return await conversation.say(input, id, interrupts=True)
     if redoes and await conversation.store.is_claimed():
         await conversation.abort()
-    if regenerates or (redoes and (loop is not history.loops[-1] or await conversation.is_edit(loop, input))):
+    if regenerates or (redoes and (await conversation.is_edit(loop, input) or loop is not history.loops[-1])):
         return await conversation.redo(loop.loop_id, None if regenerates else input, loop_id_again(id))
     return await conversation.go_on(loop.loop_id)  # it was sent twice
 

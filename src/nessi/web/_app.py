@@ -39,7 +39,6 @@ from ._approvals import Action
 from ._conversation import Conversation
 from ._guard import (
     SecurityHeaders,
-    checked_answer,
     json_body,
     json_response,
     read_body,
@@ -178,7 +177,7 @@ class App:
             "POST /conversations/{id}/abort": self._abort,
             "GET /approvals": self._approvals,
             "POST /approvals/{id}": self._approve,
-            "POST /markdown": _markdown,
+            "POST /markdown": self._markdown,
             "POST /ag-ui": self._ag_ui,
             "POST /ai-sdk": self._ai_sdk,
             "GET /ai-sdk/{id}/stream": self._ai_sdk_stream,
@@ -324,7 +323,7 @@ class App:
 
     async def _answer(self, request: Request, user: str) -> Response:
         conversation = self._conversation(request, user)
-        answers = [checked_answer(each) for each in await read_body(request, list[Answer])]
+        answers: list[Answer] = await read_body(request, list[Answer])
         async with conversation.lock:
             stored = (await conversation.existing()).stored
             if not answers:
@@ -336,7 +335,7 @@ class App:
         body: _Body = await _optional_body(request, _Body)
         async with conversation.lock:
             stored = await _as_shown(conversation, body)
-            return _events_of(conversation, await conversation.start(None, stored.loop_id))
+            return _events_of(conversation, await conversation.resume(stored.loop_id))
 
     async def _steer(self, request: Request, user: str) -> Response:
         conversation = self._conversation(request, user)
@@ -377,6 +376,13 @@ class App:
         await _approvals.answer(conversation, request.path_params["id"], verdict)
         return Response(status_code=204)
 
+    async def _markdown(self, request: Request, user: str) -> Response:
+        from ._markdown import trees  # only the page needs the parser
+
+        texts = await read_body(request, list[str])
+        async with self._hub.lock(self._key(user, "")):  # or one user could take all of the process's threads
+            return json_response(await trees(texts))
+
     async def _ag_ui(self, request: Request, user: str) -> Response:
         run = _ag_ui.read(await json_body(request))
         return stream(await _ag_ui.serve(run, self._conversation(request, user, run.thread_id)))
@@ -407,12 +413,6 @@ class _Endpoint:
 
 async def _page(request: Request) -> Response:
     return FileResponse(_PAGE / "index.html")
-
-
-async def _markdown(request: Request, user: str) -> Response:
-    from ._markdown import trees  # only the page needs the parser
-
-    return json_response(await trees(await read_body(request, list[str])))
 
 
 def _events_of(conversation: Conversation, live: Live) -> Response:

@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import hashlib
+from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -18,6 +20,7 @@ from ._live import Live
 from ._tools import find_tool
 
 _VERDICT_SECONDS = 5
+_OWNER_CHARS = 1500  # so that the session's id is one that a database takes
 
 
 class Action(ToolActionRequest, frozen=True, kw_only=True):
@@ -56,13 +59,11 @@ def id_of(owner: str, conversation_id: str, request: ToolActionRequest) -> str:
 
 def place_of(id: str) -> tuple[str, str]:
     """The owner, and the conversation's id."""
-    try:
+    with suppress(ValueError):
         owner, conversation_id, _ = from_json(base64.urlsafe_b64decode(f"{id}=="), tuple[str, str, str])
-    except ValueError:
-        owner = ""
-    if not 0 < len(owner) < 500:
-        raise HTTPException(404, "There is no request with this id.")
-    return owner, conversation_id
+        if 0 < len(quote(owner, safe="")) <= _OWNER_CHARS:
+            return owner, conversation_id
+    raise HTTPException(404, "There is no request with this id.")
 
 
 async def answer(conversation: Conversation, id: str, verdict: Verdict) -> None:
@@ -72,7 +73,12 @@ async def answer(conversation: Conversation, id: str, verdict: Verdict) -> None:
         if not request:
             raise HTTPException(409, "This request is no longer open.")
         response = ApprovalResponse(request.call_id, verdict.approved, verdict.reason, verdict.args)
-        live, position = await conversation.answer([response], stored)
+        try:
+            live, position = await conversation.answer([response], stored)
+        except HTTPException as refusal:
+            if refusal.status_code != 400 or request in (await conversation.latest()).stored.pending:
+                raise
+            return  # it is stored, but only the owner's next run brings the front-end tool of an open call
     is_edit = verdict.approved and verdict.args is not None
     if is_edit and not find_tool(await conversation.agent(), request.agent_id, request.name):
         await _hear_whether_edit_is_valid(live, position or 0, request.call_id)

@@ -1,6 +1,7 @@
 """What a request can do to one user's conversation, whichever protocol it speaks and wherever the loop runs."""
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from nessi import (
     Message,
     SessionBusy,
     Snapshot,
+    Steer,
     Store,
     StoredLoop,
     Tool,
@@ -28,12 +30,14 @@ from nessi import (
 from nessi.records import LoopStarted
 
 from . import _history
+from ._guard import usable_answer
 from ._history import History
 from ._hub import Hub
-from ._live import Followed, Live, Running
+from ._live import Followed, Live, Running, call_of
 from ._tools import described, find_tool, problems_with
 
 _QUEUED_STEERING = 32
+_WITHHELD = "[withheld]"
 _NOT_OPEN = "No open call waits for this {}. It may have been answered already."
 
 
@@ -116,7 +120,7 @@ class Conversation:
     async def shown(self, history: History, *, running: bool) -> dict[str, object]:
         pending, steering = history.stored.pending, [each.text for each in history.stored.steering]
         if steering and await self._has_input_middleware():
-            steering = ["[withheld]"] * len(steering)  # the middleware has not seen it yet
+            steering = [_WITHHELD] * len(steering)  # the middleware has not seen it yet
         return _history.as_json(history, steering) | {
             "running": running,
             "answerable": [each.call_id for each in pending if await self.may_answer(each)],
@@ -144,14 +148,15 @@ class Conversation:
             return await self.start(input, loop_id, check)
         except SessionBusy:
             stored = (await self.latest()).stored
-            if belongs_to_latest(stored):
+            is_new = loop_id != stored.loop_id
+            if belongs_to_latest(stored) or (interrupts and is_new and _runs_for_approver(stored)):
                 if any(isinstance(part, File) for part in input.content):
                     raise HTTPException(
                         409, "Files cannot be sent while a request waits for approval."
                     ) from None
                 if loop_id not in stored.steering_ids:
                     await self.steer(input.text, loop_id, stored)
-            elif loop_id is None or loop_id != stored.loop_id:  # else it was sent twice
+            elif loop_id is None or is_new:  # else it was sent twice
                 if not interrupts:
                     raise
                 await self.abort()
@@ -237,6 +242,7 @@ class Conversation:
         """Every check comes first, so that a refusal stores nothing."""
         if len({answer.call_id for answer in answers}) < len(answers):
             raise HTTPException(400, "A call has more than one answer.")
+        answers = [usable_answer(answer) for answer in answers]
         pending = {request.call_id: request for request in stored.pending}
         for answer in answers:
             await self._check(answer, pending.get(answer.call_id))
@@ -268,9 +274,19 @@ class Conversation:
         if (local := await self.local()) and await local.goes_on():
             return local
         try:
-            return await self.start(None, loop_id)
+            return await self.resume(loop_id)
         except SessionBusy:
-            return await self.live() or await self.start(None, loop_id)
+            return await self.live() or await self.resume(loop_id)
+
+    async def resume(self, loop_id: str | None) -> Running:
+        """Steering that an error has left over is sent again, under ids that make it count once."""
+        loop = (await self.latest()).unfinished
+        texts = [x for x in loop.undelivered if x != _WITHHELD] if loop and loop.loop_id == loop_id else []
+        left = [
+            Steer(text, hashlib.sha256(f"{loop_id} {texts[:n].count(text)} {text}".encode()).hexdigest())
+            for n, text in enumerate(texts)
+        ]
+        return await self.start(None, loop_id, steering=(lambda _: left) if left else None)
 
     async def start(
         self,
@@ -306,6 +322,13 @@ class Conversation:
             await live.ended()
         if not (live and live.end and live.end.reason == "aborted"):  # it runs elsewhere, or has paused
             await self.store.abort(loop_id=loop_id)
+
+
+def _runs_for_approver(stored: Snapshot) -> bool:
+    """Whether a call that an approver has answered has no result yet."""
+    calls = {call.call_id for call in stored.calls}
+    answered = (each.request.call_id for each in stored.approvals if each.request.approver is not None)
+    return any(id in calls or call_of(id) in calls for id in answered)
 
 
 def _contents(message: Message) -> object:

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nessi import Answer, File, ToolResult, UserMessage, checked_input, from_json, to_json
+from nessi import Answer, File, ToolResult, UserMessage, checked_answer, checked_input, from_json, to_json
 from nessi.ai import Part
 
 _ID_CHARS = 256
@@ -88,10 +88,13 @@ def checked_message_id(id: str) -> str:
     return id
 
 
-def checked_answer(answer: Answer) -> Answer:
+def usable_answer(answer: Answer) -> Answer:
     if isinstance(answer, ToolResult):
-        return replace(answer, files=[_checked_file(file) for file in answer.files])
-    return answer
+        answer = replace(answer, files=[_checked_file(file) for file in answer.files])
+    try:
+        return checked_answer(answer)
+    except ValueError as error:
+        raise HTTPException(400, f"Cannot use this answer: {error}") from None
 
 
 def _checked_file(file: File) -> File:

@@ -1,7 +1,8 @@
 """Markdown as a tree of plain data, from which the page makes elements. No HTML is read or written.
 
 It is CommonMark with GitHub's tables, task lists and bare links, except that nothing which looks like maths or
-a name in code loses a sign. A text that is too long, too deep or too slow to parse has no tree, and stays as it is.
+a name in code loses a sign. A text has no tree, and stays as it is, if it is too deep, too slow to parse or would
+grow out of all proportion.
 """
 
 import asyncio
@@ -25,6 +26,8 @@ _QUICK_CHARS = 1000
 _SECONDS = 2
 _DEPTH = 40
 _MATHS_LINES = 200
+_TOKENS_PER_CHAR = 4  # a table's missing cells are filled in
+_LINK_CHARS_PER_CHAR = 20  # each use of a link's definition repeats its address
 
 _LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _DISPLAY = re.compile(r"`[^`]*`|(\$\$|\\\[|\\begin\{[a-zA-Z]{1,20}\*?\})")
@@ -63,6 +66,8 @@ def _tree(text: str, deadline: float) -> dict[str, Any] | None:
     """More text can change only the last two blocks, so a stream is next sent from `settledLines` on."""
     try:
         tokens = _parser().parse(text, {"deadline": deadline})
+        if _link_chars(tokens) > _LINK_CHARS_PER_CHAR * len(text):
+            return None
         blocks = _nodes(tokens)
     except _TooMuch:
         return None
@@ -77,11 +82,19 @@ def _tree(text: str, deadline: float) -> dict[str, Any] | None:
     }
 
 
+def _link_chars(tokens: list[Token]) -> int:
+    return sum(
+        len(str(each.attrs.get("href") or each.attrs.get("src", ""))) + _link_chars(each.children or [])
+        for each in tokens
+        if each.attrs or each.children
+    )
+
+
 @cache
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("js-default", {"tasklists": True}).use(gfm_autolink_plugin)
     parser.validateLink = lambda url: bool(_LINK.match(url))  # type: ignore[method-assign]
-    parser.block.ruler.before("table", "limits", _check_limits)
+    parser.block.ruler.before("table", "limits", _check_limits, {"alt": ["blockquote"]})  # and at each row
     parser.block.ruler.before("lheading", "maths", _maths_lines, {"alt": ["paragraph"]})
     parser.inline.ruler.before("text", "limits", _check_limits)
     parser.inline.ruler.before("escape", "maths", _maths)
@@ -90,7 +103,8 @@ def _parser() -> MarkdownIt:
 
 
 def _check_limits(state: StateBlock | StateInline, *position: object) -> bool:
-    if state.level > _DEPTH or time.thread_time() > state.env["deadline"]:
+    is_bloated = len(state.tokens) > _TOKENS_PER_CHAR * len(state.src) + 100
+    if is_bloated or state.level > _DEPTH or time.thread_time() > state.env["deadline"]:
         raise _TooMuch
     return False
 
