@@ -19,6 +19,7 @@ from ..ai import BlockDelta
 
 _BUFFERED_EVENTS = 1024
 _MAY_BE_LARGE = (ToolProgress, OutputDelta, SubAgentEvent)  # so that few of them are kept
+_BATCHES_TO_JOIN = 16
 _KEPT_EVENTS = 8192  # for a follower, beyond which they are condensed
 
 
@@ -30,6 +31,7 @@ class Channel:
         self._is_iterated = self._is_hurried = self._keeps_all = False
         self._recent: list[Event] | None = None
         self._condense_at = _KEPT_EVENTS
+        self._batches = 0
         self.closed = False
         self._events: list[Event] = []
         self._lock = threading.Lock()
@@ -56,8 +58,11 @@ class Channel:
                 for event in events[:2]:  # a partial output comes after its delta
                     if type(event) in _MAY_BE_LARGE and _series(event):
                         self._condense_at -= 128
+                self._batches += 1
                 if len(recent) > self._condense_at:
                     self._condense(recent)
+                elif not (self._batches % _BATCHES_TO_JOIN or self._keeps_all):
+                    self._join_last_deltas(recent)
                 for follower in self.followers:
                     follower._pass(events, last)
             self.closed = last
@@ -102,6 +107,12 @@ class Channel:
         if any(type(event) is TurnStart for event in recent):
             recent[:] = recent[:1] if type(recent[0]) is LoopStart else ()
             self._condense_at = _KEPT_EVENTS
+
+    def _join_last_deltas(self, recent: list[Event]) -> None:
+        """A slow stream brings one delta a batch, and as events they take many times the room of their text."""
+        last = recent[-_BATCHES_TO_JOIN:]
+        if last and all(type(event) is BlockDelta for event in last):
+            recent[-_BATCHES_TO_JOIN:] = _condensed(last)
 
     def _condense(self, events: list[Event]) -> None:
         events[:] = _condensed(events)
