@@ -89,7 +89,7 @@ async def test_the_loop_goes_on_as_its_owner(database):
         )
 
     def deps(request, user):
-        return [user, request.headers.get("authorization"), request.cookies]
+        return [user, list(request.headers), request.cookies]
 
     async with served(agent, database, deps=deps, may_answer=kim_manages_ada) as client:
         await client.run("messages", HI)
@@ -97,7 +97,7 @@ async def test_the_loop_goes_on_as_its_owner(database):
         await client.status("POST", *await inbox(client), YES, headers=credentials)
         await eventually(client.is_idle)
         *_, result, reply = await client.app.store("ada", "c").messages()
-    assert (result.result, reply.text) == (["ada", None, {}], "Bye ada.")
+    assert (result.result, reply.text) == (["ada", ["host"], {}], "Bye ada.")
 
 
 @pytest.mark.parametrize(

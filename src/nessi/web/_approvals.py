@@ -41,13 +41,13 @@ def action_of(request: ToolActionRequest, owner: str) -> Action:
 
 def without_credentials(request: Request) -> Request:
     """For the owner's `deps` and agent, so that the owner's loop cannot act as the approver."""
-    headers = [each for each in request.scope["headers"] if each[0] not in (b"authorization", b"cookie")]
+    headers = [each for each in request.scope["headers"] if each[0] == b"host"]
     scope = {key: value for key, value in request.scope.items() if key not in ("user", "auth")}
 
     async def receive() -> dict[str, object]:
         return {"type": "http.request", "body": b"{}"}
 
-    return Request({**scope, "headers": headers, "session": {}}, receive)
+    return Request({**scope, "headers": headers, "query_string": b"", "session": {}, "state": {}}, receive)
 
 
 def id_of(owner: str, conversation_id: str, request: ToolActionRequest) -> str:
