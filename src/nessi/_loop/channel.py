@@ -20,6 +20,7 @@ from ..ai import BlockDelta
 _BUFFERED_EVENTS = 1024
 _MAY_BE_LARGE = (ToolProgress, OutputDelta, SubAgentEvent)  # so that few of them are kept
 _BATCHES_TO_JOIN = 16
+_JOINED_CHARS = 4096
 _KEPT_EVENTS = 8192  # for a follower, beyond which they are condensed
 
 
@@ -61,7 +62,9 @@ class Channel:
                 self._batches += 1
                 if len(recent) > self._condense_at:
                     self._condense(recent)
-                elif not (self._batches % _BATCHES_TO_JOIN or self._keeps_all):
+                elif len(events) < _BATCHES_TO_JOIN and not (
+                    self._batches % _BATCHES_TO_JOIN or self._keeps_all
+                ):
                     self._join_last_deltas(recent)
                 for follower in self.followers:
                     follower._pass(events, last)
@@ -110,9 +113,10 @@ class Channel:
 
     def _join_last_deltas(self, recent: list[Event]) -> None:
         """A slow stream brings one delta a batch, and as events they take many times the room of their text."""
-        last = recent[-_BATCHES_TO_JOIN:]
-        if last and all(type(event) is BlockDelta for event in last):
-            recent[-_BATCHES_TO_JOIN:] = _condensed(last)
+        first = len(recent)
+        while first and type(event := recent[first - 1]) is BlockDelta and len(event.delta) < _JOINED_CHARS:
+            first -= 1
+        recent[first:] = _condensed(recent[first:])
 
     def _condense(self, events: list[Event]) -> None:
         events[:] = _condensed(events)

@@ -66,6 +66,8 @@ class Outlet:
     async def flush(self) -> None:
         """Pass on the events so far, and wait for a reader that has fallen behind."""
         events = self.take()
+        if self._reply:
+            self._reply.join_deltas()
         if self._deliver and events and (waiting := self._deliver(events)):
             await waiting
 

@@ -47,6 +47,7 @@ from .arguments import as_meant, parse_arguments
 from .fragments import readings
 from .think_tags import ThinkTags
 
+_DELTAS_TO_JOIN = 24
 _CHANGED = "conflicting_fragments"
 _WHOLE = ("vendor", "file")  # the kinds that have no deltas
 
@@ -61,6 +62,7 @@ class Draft:
         self.call_id = call_id
         self.name = name
         self.parts: list[str] = []
+        self.joined = 0  # of its parts, those that are several deltas already
         self.signature: str | None = None
         self.extra: dict[str, Any] | None = None
         self.citations: Sequence[Citation] = ()
@@ -304,6 +306,13 @@ class Reply:
         return bool(self._drafts)
 
     # What its outlet calls
+
+    def join_deltas(self) -> None:
+        """As a string of its own, a delta takes ten times the room of its text. A call's fragments stay apart."""
+        draft = self.current
+        if draft and len(draft.parts) - draft.joined >= _DELTAS_TO_JOIN and draft.kind != "tool_call":
+            draft.parts[draft.joined :] = ["".join(draft.parts[draft.joined :])]
+            draft.joined += 1
 
     @property
     def call_ids(self) -> list[str]:
