@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import postgres
 from tests.support.outside import ROOT
-from tests.web.harness import approval, eventually, text_of, worker
+from tests.web.harness import Stream, approval, eventually, text_of, worker
 
 HI = {"input": "Hi"}
 
@@ -88,6 +88,20 @@ async def test_answers_count_on_either_worker(workers, tmp_path):
             await eventually(one.is_idle)
             assert await two.said() == ["Hi", "Done."]
         assert (tmp_path / "refunds").read_text().split() == ["1", "2"] * 3
+
+
+@pytest.mark.parametrize("route", ["answers", "ag-ui"])
+async def test_an_approval_two_levels_down_is_edited_in_another_process(workers, tmp_path, route):
+    async with workers("cyd") as (one, two):
+        [request] = (await one.run("messages", HI))[-1]["pending"]
+        if route == "answers":
+            await two.run("answers", [approval(request) | {"args": {"order": 8}}])
+        else:
+            payload = {"approved": True, "editedArgs": {"order": 8}}
+            resume = [{"interruptId": request["callId"], "status": "resolved", "payload": payload}]
+            run = {"threadId": "c", "runId": "r", "messages": [], "resume": resume}
+            await Stream(await two.open("POST", "ag-ui", run)).rest()
+        assert (await two.said(), (tmp_path / "refunds").read_text()) == (["Hi", "Done."], "8\n")
 
 
 async def test_steering_and_a_follower_outlive_a_killed_worker(workers, tmp_path):

@@ -48,7 +48,16 @@ def reply(request):
     )
 
 
+def delegating(name, call, tool):
+    model = Scripted(lambda request: "Done." if request.messages[1:] else call, repeat=True)
+    return nessi.Agent(model, agent_id=name, tools=[tool])
+
+
 def agent(request, user):
+    if user == "cyd":
+        clerk = delegating("clerk", Scripted.call("refund", order=7), refund)
+        billing = delegating("billing", Scripted.call("clerk", task="Pay."), clerk.as_tool())
+        return delegating("desk", Scripted.call("billing", task="Refund."), billing.as_tool())
     return nessi.Agent(Counting() if user == "ada" else Scripted(reply, repeat=True), tools=[refund, wipe])
 
 
