@@ -11,7 +11,9 @@ from tests.ai.test_wire import CASES, FACTORIES, cut
 from tests.support import protocols as wire
 from tests.support import vendor_rules
 from tests.support.clouds import isolate
+from tests.support.protocols import connect
 from tests.support.server import Response, Server, chat, chat_delta, document
+from tests.support.strict_vendor import refusal
 
 RECORDED = {name: case for name, case in CASES.items() if name.startswith("vendor-tools/")}
 HI, MORE = ai.UserMessage("Hi"), ai.UserMessage("Go on.")
@@ -47,14 +49,6 @@ SEARCH = {"type": "web_search_call", "id": "ws_1", "status": "completed", "actio
 @pytest.fixture(autouse=True)
 def no_credentials(monkeypatch, tmp_path):
     isolate(monkeypatch, tmp_path)
-
-
-def refusal(message, status=400):
-    return document({"error": {"message": message}}, status)
-
-
-def connect(factory, server, model="model", **options):
-    return factory(model, base_url=server.url, api_key="test-key-1234", retries=0, **options)
 
 
 def after(message):

@@ -6,10 +6,12 @@ from functools import partial
 import pytest
 
 from nessi import ai
-from tests.ai.test_vendor_blocks import HI, connect, refusal
 from tests.support import vendor_rules as rules
-from tests.support.protocols import WEATHER, body_sent, exchange
+from tests.support.protocols import WEATHER, body_sent, connect, exchange
 from tests.support.server import Server, chat
+from tests.support.strict_vendor import refusal
+
+HI = ai.UserMessage("Hi")
 
 TIME = ai.ToolSpec("time", "Tell the time.", {"type": "object", "properties": {}})
 CHAT = partial(ai.openai, api="chat")

@@ -16,6 +16,10 @@ def stream(events):
     return Response([sse(event) for event in events])
 
 
+def connect(factory, server, model="model", **options):
+    return factory(model, base_url=server.url, api_key="test-key-1234", retries=0, **options)
+
+
 async def exchange(factory, model, *responses, messages="Hi", retries=0, **options):
     """Ask once, and return the completion and the last request."""
     async with Server(*responses) as server:
