@@ -204,6 +204,19 @@ async def test_of_rival_answers_one_is_taken(store, on_request):
     assert (await results(store), len(await store.approvals())) == ({"c1": "paid 1"}, 1)
 
 
+@pytest.mark.parametrize("args", [None, {"euros": 2}])
+async def test_the_reason_for_an_approval_reaches_the_model_in_every_later_request(store, args):
+    agent = agent_of(call("pay"), "Done", "Again", tools=[pay])
+    await agent.run("Hi", store=store)
+    assert await store.push(ApprovalResponse("c1", True, "Only this once.", args))
+    await agent.run(store=store)
+    await agent.run("Next", store=ListStore(map(nessi.to_json, await store.load(0))))
+    told, later = (request.messages[2].result for request in agent.provider.requests[1:])
+    paid = "paid 2" if args else "paid 1"
+    assert (told["comment"], told.get("args"), told["result"]) == ("Only this once.", args, paid)
+    assert (later, await results(store)) == (told, {"c1": paid})
+
+
 async def test_an_invalid_edit_leaves_the_request_open(store):
     async for event in agent_of(call("pay"), "Done", tools=[pay]).run("Hi", store=store):
         if event.type == "tool_action_request":

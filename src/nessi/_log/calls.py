@@ -15,8 +15,9 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
 
+from .._base.json import scrub
 from .._events import Answer, ApprovalResponse, ToolActionRequest, ToolResult
-from ..ai import ToolCall
+from ..ai import ToolCall, ToolResultMessage
 from ..records import Answered, Asked, CallStarted
 
 CallState: TypeAlias = Literal["new", "asked", "answered", "started"]
@@ -62,6 +63,13 @@ class OpenCall:
     @property
     def to_run(self) -> ToolCall:
         return self.call if (args := self.edited_args) is None else replace(self.call, args=args)
+
+    def with_approval(self, result: ToolResultMessage) -> ToolResultMessage:
+        """The result of a call that has started, with its approver's edit and reason."""
+        if not isinstance(self.answer, ApprovalResponse):
+            return result
+        reason = scrub(self.answer.reason or "").strip() or None
+        return replace(result, edited_args=self.edited_args, approval_reason=reason)
 
     @property
     def is_denied(self) -> bool:

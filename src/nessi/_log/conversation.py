@@ -266,9 +266,7 @@ class Conversation:
                 self._running.add(record.call_id)
             case CallFinished(message=message):
                 self.messages.append(message)
-                self.has_reworded_results |= (
-                    bool(message.historical_result) or message.edited_args is not None
-                )
+                self.has_reworded_results |= _is_reworded(message)
                 self._waiting.discard(message.call_id)
                 if record.ends_loop:
                     loop.result = loop.result or message
@@ -435,7 +433,7 @@ class Conversation:
                 for block in message.content:
                     if type(block) is ToolCall:
                         self.call_ids.add(block.id)
-            elif type(message) is ToolResultMessage and (message.historical_result or message.edited_args):
+            elif type(message) is ToolResultMessage and _is_reworded(message):
                 self.has_reworded_results = True
         finished = set()
         for message in reversed(record.messages):
@@ -461,6 +459,11 @@ class Conversation:
         self.measured_from = len(self.messages)
         self.open_calls = {}
         self._running.clear()
+
+
+def _is_reworded(result: ToolResultMessage) -> bool:
+    """Whether the model may be shown something other than the stored result."""
+    return bool(result.historical_result or result.approval_reason) or result.edited_args is not None
 
 
 def nested(path: Path, record: Record) -> Record:

@@ -84,7 +84,15 @@ class View:
         if historical and historical.origin_loop_id != self._loop_id:
             message = replace(message, result=historical.value, historical_result=None, files=())
         short = message if limit is None else shortened(message, limit)
-        if message.edited_args is None or not isinstance(short, ToolResultMessage):
-            return short
-        note = "The approver changed the arguments, and the call was made with these."
-        return replace(short, result={"note": note, "args": message.edited_args, "result": short.result})
+        return _with_approvers_note(short) if isinstance(short, ToolResultMessage) else short
+
+
+def _with_approvers_note(message: ToolResultMessage) -> ToolResultMessage:
+    told: dict[str, object] = {}
+    if message.edited_args is not None:
+        told["note"] = "The approver changed the arguments, and the call was made with these."
+        told["args"] = message.edited_args
+    if message.approval_reason:
+        told.setdefault("note", "The approver allowed this call, and left a comment.")
+        told["comment"] = message.approval_reason
+    return replace(message, result={**told, "result": message.result}) if told else message

@@ -12,8 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
-
 from .._base.copies import detached
 from .._base.json import copy_json
 from .._errors import ToolError, logger
@@ -304,8 +302,8 @@ class Calls:
         message, reporter = outcome.message, self._reporter
         if outcome.issue:
             reporter.report(outcome.issue)
-        if each.job and (edited := each.open_call.edited_args) is not None:
-            message = replace(message, edited_args=edited)
+        if each.job:
+            message = each.open_call.with_approval(message)
         tool = None if message.is_error else self._tools.by_name.get(message.name)
         successor = tool.hands_over_to if tool else None
         await self._journal.write(

@@ -3,7 +3,6 @@
 from typing import Literal, TypeAlias
 
 import msgspec
-from msgspec.structs import replace
 
 from .._base.json import scrub
 from .._events import ToolResult
@@ -53,5 +52,5 @@ def abandoned(open_call: OpenCall) -> Outcome:
         return failure(call, "denied", f"The user denied this call. {answer.reason or ''}".rstrip())
     if open_call.state == "started":
         outcome = failure(call, "not_returned", "The call was started but did not return. It may have run.")
-        return Outcome(replace(outcome.message, edited_args=open_call.edited_args), outcome.issue)
+        return Outcome(open_call.with_approval(outcome.message), outcome.issue)
     return failure(call, "not_run", "The call was not run.")

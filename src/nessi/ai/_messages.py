@@ -335,6 +335,8 @@ class ToolResultMessage(Data, frozen=True, tag_field="role", tag="tool_result"):
     files: Sequence[File] = ()
     edited_args: dict[str, Any] | None = None
     """What the tool was really given, if its approver changed the arguments."""
+    approval_reason: str | None = None
+    """What the approver said when approving the call. The model is told this beside the result."""
 
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage
