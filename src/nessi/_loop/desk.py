@@ -7,6 +7,7 @@ A letter is removed only after the log holds what it brought. A crash in between
 import asyncio
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from contextvars import ContextVar
@@ -29,8 +30,11 @@ _UNREAD_SECONDS = 5  # after which a follower counts as gone
 _PARTING_SECONDS = 5
 _LARGE_BYTES = 2**20
 
-serving = ContextVar["Desk | None"]("nessi_desk", default=None)
-"""Set for a loop's own tools and callbacks, which cannot wait for its end."""
+serving = ContextVar["weakref.ref[Desk] | None"]("nessi_desk", default=None)
+"""Set for a loop's own tools and callbacks, which cannot wait for its end.
+
+Weak, since cancelled timers and idle connections keep a copy of the context long after the loop has ended.
+"""
 
 
 class Batch(Data, frozen=True):
@@ -76,7 +80,7 @@ class Desk:
         return self._wanted is not None and not self._wanted.done()
 
     def open(self) -> None:
-        serving.set(self)
+        serving.set(weakref.ref(self))
         self._unwatch = self._inbox.watch(self.ring)
         latest = self._journal.conversation.latest
         if self._has_rung or (latest and not latest.final):

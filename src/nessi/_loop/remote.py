@@ -7,6 +7,7 @@ loop sees the letter before it has ended, or the sender sees the end and takes t
 import asyncio
 import hashlib
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Literal
@@ -188,7 +189,7 @@ class Sender:
                 return None
             if holder and desk:
                 desk.stop(kind)
-                if serving.get() is desk or desk.is_only_entered:
+                if serving.get() == weakref.ref(desk) or desk.is_only_entered:
                     return None
                 await holder.released()
                 return desk.loop_id if desk.takes_input else await self._latest_id()

@@ -4,6 +4,7 @@ Each attempt writes to a `Reply` of its own. The outlet passes their events on a
 whoever made the request has both even if it fails or is cancelled.
 """
 
+import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -24,7 +25,8 @@ Deliver: TypeAlias = Callable[[list[StreamEvent]], Awaitable[object] | None]
 Memo: TypeAlias = dict[object, Any]
 """Where providers keep their work on a conversation's old messages."""
 
-_current: ContextVar["Outlet | None"] = ContextVar("outlet", default=None)
+# Weak, since cancelled timers and idle connections keep a copy of the context long after the request.
+_current: ContextVar[Callable[[], "Outlet | None"]] = ContextVar("outlet", default=lambda: None)
 
 
 class Outlet:
@@ -45,7 +47,7 @@ class Outlet:
         """The "name:model" of the latest attempt."""
         self.purse = purse
         """Prices the providers that have no rates."""
-        self._outer = _current.get()  # a provider that wraps another's `stream` has a second outlet inside
+        self._outer = _current.get()()  # a provider that wraps another's `stream` has a second outlet inside
         self.memo: Memo | None = self._outer.memo if memo is None and self._outer else memo
         self._deliver = deliver
         self._events = Events(scope or Scope(), set() if call_ids is None else call_ids)
@@ -111,7 +113,7 @@ class Outlet:
     # What the maker of the request calls
 
     def __enter__(self) -> None:
-        self._token = _current.set(self)
+        self._token = _current.set(weakref.ref(self))
 
     def __exit__(self, *exception: object) -> None:
         _current.reset(self._token)
