@@ -69,7 +69,13 @@ def _note_halves(value: object, halves: dict[str, str]) -> None:
 
 def copy_json(value: T) -> T:
     """A copy of plain JSON data, far cheaper than `copy.deepcopy`."""
-    return decode(encode(value)) if isinstance(value, (dict, list)) else value
+    if not isinstance(value, (dict, list)):
+        return value
+    try:
+        copied: T = _untyped.decode(_encode(value))
+    except (ValueError, RecursionError):
+        copied = decode(encode(value))
+    return copied
 
 
 def to_json(value: object) -> str:

@@ -5,8 +5,9 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -115,6 +116,12 @@ def iterate(batches: AsyncGenerator[list[T], None]) -> Generator[T, None, None]:
 def resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
+
+
+def resolve_all(futures: Iterable[asyncio.Future[None]]) -> None:
+    """From any thread."""
+    for future in futures:
+        call_on(future.get_loop(), partial(resolve, future))
 
 
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:

@@ -3,8 +3,8 @@
 import asyncio
 import os
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
 
+from .._base.sync import resolve_all
 from .._errors import SessionBusy
 
 _ROUNDS_TO_CLOSE = 16
@@ -16,8 +16,7 @@ class Holder:
         """Where the holder is a loop that has read the log: its side of control."""
         self._key = key
         self._is_leaving = is_leaving
-        self._released = Future[None]()
-        self._released.set_running_or_notify_cancel()  # so that a waiter which gives up cannot cancel it
+        self._waiting: list[asyncio.Future[None]] = []
 
     async def acquire(self) -> None:
         """Wait for a holder that is on its way out, and refuse to wait for any other."""
@@ -32,12 +31,15 @@ class Holder:
             await holder.released()
 
     async def released(self) -> None:
-        await asyncio.wrap_future(self._released)
+        # Joining first and looking second misses no release in another thread.
+        self._waiting.append(future := asyncio.get_running_loop().create_future())
+        if _holders.get(self._key) is self:
+            await future
 
     def release(self) -> None:
         if _holders.get(self._key) is self:
             del _holders[self._key]
-            self._released.set_result(None)
+            resolve_all(self._waiting)
 
 
 _holders: dict[Hashable, Holder] = {}

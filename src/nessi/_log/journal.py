@@ -27,7 +27,7 @@ class Journal:
         self.conversation = conversation
         self.unsaved_issues: list[Issue] = []
         """They go into the next record."""
-        self.on_cancel: Callable[[], None] = lambda: None
+        self.on_cancel: Callable[[], None] = _nothing
         self._log = log
         self._path = path
 
@@ -90,12 +90,20 @@ class Journal:
         saved = len(self.unsaved_issues)
         if saved:
             records[0].issues = self.unsaved_issues.copy()
-        async with self._log.turn:
-            wrapped = [nested(self._path, each) for each in records] if self._path else records
-            if isinstance(wrapped[0], (Nested, Answered)) and not self._log.conversation.takes(wrapped[0]):
+        log = self._log
+        await log.turn.acquire()  # half the cost of `async with`
+        try:
+            wrapped = [nested(self._path, each) for each in records] if self._path else list(records)
+            if type(wrapped[0]) in (Nested, Answered) and not log.conversation.takes(wrapped[0]):
                 raise CallEnded("The call that this loop runs in has ended.")
-            await self._log.write(wrapped, self.on_cancel)
+            await log.write(wrapped, self.on_cancel)
+        finally:
+            log.turn.release()
         del self.unsaved_issues[:saved]
+
+
+def _nothing() -> None:
+    pass
 
 
 class _Log:

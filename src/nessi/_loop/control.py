@@ -6,7 +6,6 @@ reader. Writes to the store are outside, and so always finish.
 
 import asyncio
 import threading
-from collections import deque
 from collections.abc import Container
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -40,13 +39,13 @@ class Control:
         follows_pause: bool = False,
     ) -> None:
         self._outer, self._follows_pause = outer, follows_pause
-        self._inner: set[Control] = set()
+        self._inner: list[Control] = []
         if outer:
-            outer._inner.add(self)
+            outer._inner.append(self)
         self.on_request = on_request
         self.stopping: Literal["aborted", "cancelled"] | None = outer.stopping if outer else None
         self._pausing = False
-        self.answers: deque[tuple[Answer, bool]] = deque()
+        self.answers: list[tuple[Answer, bool]] = []
         """Each with whether its call was known when it came, so that none is kept for a later call."""
         self.held: list[Answer] = outer.held if outer else []
         """Answers that a sub-agent must look at first, until it has started again."""
@@ -118,8 +117,8 @@ class Control:
         return self._outer.would_pause if self._outer else self._pausing or self.on_request == "pause"
 
     def detach(self) -> None:
-        if self._outer:
-            self._outer._inner.discard(self)
+        if self._outer and self in self._outer._inner:
+            self._outer._inner.remove(self)
 
     def attach(self) -> None:
         self._task = asyncio.current_task()
@@ -134,9 +133,10 @@ class Control:
         """Wait for a `notify`, unless one has come since the last wait."""
         with self.interruptible():
             await asyncio.sleep(0)  # enough for a quick tool, and half the cost of a future
-            self._news = asyncio.get_running_loop().create_future()
             if not self._has_news:
-                await self._news
+                self._news = asyncio.get_running_loop().create_future()
+                if not self._has_news:  # another thread may have come in between
+                    await self._news
         self._has_news, self._news = False, None
 
     def check(self) -> None:
@@ -151,7 +151,8 @@ class Control:
 
     def interruptible(self) -> "Control":
         """For `with`. A stop cancels what the block awaits, and raises `Ended` from it."""
-        self.check()
+        if self.stopping:
+            raise Ended(self.stopping)
         return self
 
     def __enter__(self) -> None:
@@ -159,9 +160,9 @@ class Control:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._depth -= 1
-        if self._depth or asyncio.current_task() is not self._task:
+        if error is None or self._depth:
             return  # between here and the outer block is the application's code, with its own cancel scopes
-        if isinstance(error, asyncio.CancelledError):
+        if isinstance(error, asyncio.CancelledError) and asyncio.current_task() is self._task:
             if not (self.stopping or (self._task and self._task.cancelling())):
                 raise RuntimeError("Something that it waited for was cancelled.") from error
             self.absorb_cancellation()

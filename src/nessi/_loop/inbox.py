@@ -46,7 +46,7 @@ class Inbox:
         while answers:
             answer, was_known = answers[0]
             problem = await self._store_answer(answer, is_last) if was_known else unmatched(answer)
-            answers.popleft()
+            del answers[0]
             await self._conclude(answer, problem)
 
     async def store_waiting_answers(self) -> None:
@@ -70,7 +70,7 @@ class Inbox:
         own = {request.call_id for each in open_calls.values() for request in each.pending}
         for answer in reversed(control.held.copy()):
             if answer.call_id in own or not self._reporter.via:
-                control.answers.appendleft((answer, True))
+                control.answers.insert(0, (answer, True))
         control.held[:] = [each for each in control.held if self._reporter.via and each.call_id not in own]
 
     async def _store_answer(self, answer: Answer, is_last: bool) -> Issue | None:

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, TypeVar, overload
+
+from msgspec import Struct
 
 from .._base.callbacks import MaybeAwaitable, settled
 from .._base.json import scrub
@@ -36,10 +38,10 @@ class Reporter:
 
     def enter_turn(self, agent_id: str, index: int) -> None:
         turn_id = f"{self.loop_id}:{index}"
-        self.scope = Scope(agent_id=agent_id, loop_id=self.loop_id, turn_id=turn_id, turn_index=index)
+        self.scope = {"agent_id": agent_id, "loop_id": self.loop_id, "turn_id": turn_id, "turn_index": index}
 
     def leave_turn(self, agent_id: str) -> None:
-        self.scope = Scope(agent_id=agent_id, loop_id=self.loop_id)
+        self.scope = {"agent_id": agent_id, "loop_id": self.loop_id}
 
     @property
     def outermost(self) -> Scope:
@@ -66,7 +68,7 @@ class Reporter:
         if not self.channel.is_read:
             with self._control.interruptible():
                 await asyncio.sleep(0)  # enough for a quick reader, and half the cost of a future
-                if caught_up := self.channel.caught_up():
+                if not self.channel.is_read and (caught_up := self.channel.caught_up()):
                     await caught_up
         self._control.check()
 
@@ -112,7 +114,7 @@ class Reporter:
             return await within_grace(hooks, *args)
 
 
-class _Calling(NamedTuple):
+class _Calling(Struct):
     reporter: Reporter
     source: str
 

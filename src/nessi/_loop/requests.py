@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -65,6 +66,7 @@ class Requests:
         self._memo = memo
         self._unpaid: list[float] = []
         self._seconds_waited = 0.0
+        self._output: PartialOutput | None = None
         self._vetted_already: tuple[Request, Request]
 
     def note_rates(self, provider: Provider) -> None:
@@ -74,41 +76,27 @@ class Requests:
 
     def search(self, speaker: Speaker) -> Search:
         """Recovery works on the stored messages, and each of its tries passes the middleware."""
-        provider = speaker.agent.provider
-
-        async def send(request: Request, outlet: Outlet) -> Completion:
-            first, vetted = self._vetted_already
-            return await provider.send(
-                vetted if request is first else await self._vetted(speaker, request), outlet
-            )
-
-        return Search(
-            send if speaker.hooks.request else provider.send, may_shorten=bool(speaker.agent.compactor)
-        )
+        agent = speaker.agent
+        send = partial(self._send_vetted, speaker) if speaker.hooks.request else agent.provider.send
+        return Search(send, may_shorten=bool(agent.compactor))
 
     async def for_turn(self, speaker: Speaker, request: Request, search: Search) -> Exchange:
         """Where middleware looks at replies, the blocks are held back until it has."""
         scope, goal, exchange = self._reporter.scope, speaker.goal, Exchange()
         is_held, is_read = bool(speaker.hooks.reply), self._reporter.channel.has_reader
-        output = PartialOutput(goal.type, scope, with_tools=speaker.has_tools) if goal and is_read else None
-
-        def show(events: list[StreamEvent]) -> Awaitable[None] | None:
-            channel = self._reporter.channel
-            caught_up = channel.put(output.among(events) if output else events) and channel.caught_up()
-            return self._wait_for_reader(caught_up) if caught_up else None
-
-        def hold(events: list[StreamEvent]) -> Awaitable[None] | None:
-            return show(without_reply(events, speaker.tools))
-
+        self._output = output = (
+            PartialOutput(goal.type, scope, with_tools=speaker.has_tools) if goal and is_read else None
+        )
         outlet = Outlet(
-            hold if is_held else show,
+            partial(self._show_without_reply, speaker) if is_held else self._show,
             scope=scope,
             call_ids=self._call_ids,
             memo=self._memo,
             purse=self._purse,
         )
-        self._vetted_already = request, await self._vetted(speaker, request)
-        with observed(step := RequestStep(speaker.agent.provider, self._vetted_already[1])):
+        vetted = await self._vetted(speaker, request) if speaker.hooks.request else request
+        self._vetted_already = request, vetted
+        with observed(step := RequestStep(speaker.agent.provider, vetted)):
             await self._make(step, search.send, request, outlet, exchange)
             events = outlet.take()
             if exchange.message and step.request.tools is not request.tools:
@@ -130,6 +118,20 @@ class Requests:
         with observed(step := RequestStep(provider, request)):
             await self._make(step, provider.send, request, Outlet(purse=self._purse), exchange)
             step.message = exchange.message
+
+    def _show(self, events: list[StreamEvent]) -> Awaitable[None] | None:
+        channel, output = self._reporter.channel, self._output
+        caught_up = channel.put(output.among(events) if output else events) and channel.caught_up()
+        return self._wait_for_reader(caught_up) if caught_up else None
+
+    def _show_without_reply(self, speaker: Speaker, events: list[StreamEvent]) -> Awaitable[None] | None:
+        return self._show(without_reply(events, speaker.tools))
+
+    async def _send_vetted(self, speaker: Speaker, request: Request, outlet: Outlet) -> Completion:
+        first, vetted = self._vetted_already
+        if request is not first:
+            vetted = await self._vetted(speaker, request)
+        return await speaker.agent.provider.send(vetted, outlet)
 
     async def _vetted(self, speaker: Speaker, request: Request) -> Request:
         if not speaker.hooks.request:

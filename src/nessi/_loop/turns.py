@@ -3,9 +3,7 @@
 Each step asks the log what comes next, so resuming after a pause or a crash is this same code.
 """
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -64,7 +62,7 @@ class Turns:
                 continue  # that took time and credits, so look at everything again
             request = await speaker.next_request(self.reporter, is_first=not loop.has_reply)
             search = search or self.requests.search(speaker)
-            problem = await self._take_turn(speaker, partial(self._ask_model, speaker, request, search))
+            problem = await self._take_turn(speaker, (request, search))
             if not problem:
                 search, compacted = None, False
             elif search.needs_room and await self.compaction.make_room(speaker, search.rounds):
@@ -92,9 +90,7 @@ class Turns:
         limit = self.team.leader.max_turns
         return "max_turns" if limit and self.loop.turn_count >= limit else None
 
-    async def _take_turn(
-        self, speaker: Speaker, ask: Callable[[], Awaitable[Issue | None]] | None
-    ) -> Issue | None:
+    async def _take_turn(self, speaker: Speaker, ask: tuple[Request, Search] | None) -> Issue | None:
         """Without `ask`, it is the last turn again, to finish the calls that were left open."""
         reporter, turns = self.reporter, self.loop.turns
         index = len(turns) if ask else len(turns) - 1
@@ -102,7 +98,7 @@ class Turns:
         reporter.emit(TurnStart(not ask, **reporter.scope))
         try:
             with reporter.calling("loop"):
-                problem = await ask() if ask else None
+                problem = await self._ask_model(speaker, *ask) if ask else None
                 if self.journal.conversation.open_calls:
                     await self._run_calls(speaker)
                 return problem

@@ -10,13 +10,14 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from contextlib import suppress
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal
 from urllib.parse import urlsplit
 from weakref import WeakSet
 
 import aiohttp
 import aiohttp.abc
+from aiohttp.client_proto import ResponseHandler
 from msgspec.structs import replace
 from yarl import URL
 
@@ -31,17 +32,38 @@ _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGen
 _on_reused_connection = ContextVar("on_reused_connection", default=False)
 
 
+class _Protocol(ResponseHandler):
+    """aiohttp resumes its parser after each HTTP chunk that is read, which is a fifth of a delta's cost.
+
+    That does nothing on a connection that was never paused. After a pause, the parser may hold data back.
+    """
+
+    _was_paused = False
+
+    def pause_reading(self) -> None:
+        self._was_paused = True
+        super().pause_reading()
+
+    def resume_reading(self, resume_parser: bool = True) -> None:
+        if self._was_paused:
+            super().resume_reading(resume_parser)
+
+
 class _Connector(aiohttp.TCPConnector):
     """Notes whether a request goes out on a reused connection, which aiohttp tells only its costly tracing."""
 
     def __init__(self) -> None:
         super().__init__(limit=0)
         self._used: WeakSet[Any] = WeakSet()
+        # aiohttp has no public way to choose the protocol. If it drops this name, only speed is lost.
+        self._factory = partial(_Protocol, loop=asyncio.get_running_loop())
 
     async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
         connection = await super().connect(*args, **kwargs)
-        _on_reused_connection.set(connection.protocol in self._used)
-        self._used.add(connection.protocol)
+        if (protocol := connection.protocol) in self._used:
+            _on_reused_connection.set(True)
+        else:
+            self._used.add(protocol)
         return connection
 
 
