@@ -90,6 +90,8 @@ class Asked(_Record, tag="asked"):
     request: ToolActionRequest
     middleware: int = 0
     """For a client tool: how many `call` hooks its result must pass."""
+    parameters: dict[str, Any] | None = None
+    """For an approval: the tool's JSON Schema, unless it is large. `store.push` checks edited arguments with it."""
 
 
 class Answered(_Record, tag="answered"):

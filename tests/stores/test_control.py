@@ -5,8 +5,10 @@ import random
 import sqlite3
 import threading
 from contextlib import aclosing, asynccontextmanager, closing
+from typing import Annotated, Literal
 
 import pytest
+from pydantic import AfterValidator, BeforeValidator
 
 import nessi
 from nessi import ApprovalResponse, ToolResult
@@ -83,8 +85,14 @@ class Gate:
         return "waited"
 
 
+def lucky(number):
+    if number == 13:
+        raise ValueError("unlucky")
+    return number
+
+
 @nessi.tool(needs_approval=True)
-def pay(euros: int = 1) -> str:
+def pay(euros: Annotated[int, AfterValidator(lucky)] = 1) -> str:
     """Pay."""
     return f"paid {euros}"
 
@@ -217,10 +225,49 @@ async def test_the_reason_for_an_approval_reaches_the_model_in_every_later_reque
     assert (later, await results(store)) == (told, {"c1": paid})
 
 
-async def test_an_invalid_edit_leaves_the_request_open(store):
+@pytest.mark.parametrize("on_request", ["wait", "pause"])
+@pytest.mark.parametrize(("args", "problem"), [({"euros": "many"}, "euros: must"), ({"euro": 2}, "'euro'")])
+async def test_an_edit_that_breaks_the_schema_is_refused_with_a_reason(store, on_request, args, problem):
+    agent = agent_of(call("pay"), "Done", tools=[pay])
+    events = aiter(agent.run("Hi", store=store, on_request=on_request))
+    await until(events, "tool_action_request" if on_request == "wait" else "loop_end")
+    wrong, right = (ApprovalResponse("c1", True, args=each) for each in (args, {"euros": 2}))
+    assert (await store.push(wrong), len((await store.state()).pending)) == (False, 1)
+    assert problem in await store.problems_with(wrong)
+    assert (await store.problems_with(right), await store.push(right)) == ("", True)
+    await collect(events if on_request == "wait" else agent.run(store=store))
+    assert await results(store) == {"c1": "paid 2"}
+
+
+async def test_an_edit_may_keep_a_value_that_the_tool_took_from_the_model(store):
+    @nessi.tool(needs_approval=True)
+    def refund(
+        order: Annotated[int, BeforeValidator(lambda text: text.lstrip("#"))], euros: int
+    ) -> list[int]:
+        return [order, euros]
+
+    agent = agent_of(call("refund", order="#17", euros=500), "Done", tools=[refund])
+    await agent.run("Hi", store=store)
+    assert await store.push(ApprovalResponse("c1", True, args={"order": "#17", "euros": 120}))
+    await agent.run(store=store)
+    assert await results(store) == {"c1": [17, 120]}
+
+
+async def test_a_large_schema_is_not_stored_and_the_loop_checks_the_edit(store):
+    @nessi.tool(needs_approval=True)
+    def ship(town: Literal[tuple(f"town {number}" for number in range(5000))]): ...
+
+    agent = agent_of(call("ship", town="town 1"), tools=[ship])
+    await agent.run("Hi", store=store)
+    await store.push(ApprovalResponse("c1", True, args={"town": "Atlantis"}))
+    assert "town 4999" not in await logged(store)
+    assert [each.call_id for each in (await agent.run(store=store)).pending] == ["c1"]
+
+
+async def test_an_edit_that_the_tools_validator_refuses_leaves_the_request_open(store):
     async for event in agent_of(call("pay"), "Done", tools=[pay]).run("Hi", store=store):
         if event.type == "tool_action_request":
-            assert await store.push(ApprovalResponse("c1", True, args={"euros": "many"}))
+            assert await store.push(ApprovalResponse("c1", True, args={"euros": 13}))
         elif event.type == "issue":
             assert event.issue.reason == "invalid_edit"
             assert await store.push(ApprovalResponse("c1", True, args={"euros": 2}))
@@ -277,7 +324,7 @@ async def test_an_abort_keeps_a_result_that_was_pushed_just_before(store, on_req
 async def test_a_paused_loop_asks_again_after_an_invalid_edit(store):
     agent = agent_of(call("pay"), "Done", tools=[pay])
     await agent.run("Hi", store=store)
-    assert await store.push(ApprovalResponse("c1", True, args={"euros": "many"}))
+    assert await store.push(ApprovalResponse("c1", True, args={"euros": 13}))
     assert [each.call_id for each in (await agent.run(store=store)).pending] == ["c1"]
     assert await store.push(ApprovalResponse("c1", True, args={"euros": 2}))
     await agent.run(store=store)
@@ -403,6 +450,29 @@ async def test_a_loop_id_keeps_control_from_any_other_loop(store):
     await store.pause(loop_id="this", wait=False)
     gate.open.set()
     assert ((await loop).reason, await results(store)) == ("paused", {"c1": "waited"})
+
+
+@pytest.mark.parametrize(("verb", "reason"), [("pause", "paused"), ("abort", "aborted")])
+async def test_a_stop_without_waiting_reaches_a_loop_that_still_reads_the_log(verb, reason):
+    class SlowOnce(ListStore):
+        gate = None
+
+        async def load(self, after):
+            gate, self.gate = self.gate, None
+            if gate:
+                await gate.wait()
+            return await super().load(after)
+
+    store, gate = SlowOnce(), Gate()
+    await agent_of("Done").run("One", store=store)
+    store.gate = gate
+    loop = await running(agent_of(call("read"), tools=[read]), store, gate, on_request="wait")
+    stopping = asyncio.create_task(getattr(store, verb)(wait=False))
+    await asyncio.sleep(0)
+    gate.open.set()
+    await stopping
+    async with asyncio.timeout(20):
+        assert (await loop).reason == reason
 
 
 async def test_a_rewind_takes_what_waits(store):
@@ -550,7 +620,8 @@ async def test_abort_from_another_process(db, place):
     assert letters(place) == []
 
 
-async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place):
+@pytest.mark.parametrize("wait", [True, False])
+async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place, wait):
     program = """
         class Slow(nessi.Middleware):
             async def input(self, ctx, message):
@@ -563,9 +634,28 @@ async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place)
     await agent_of("Done").run("One", store=db.session("chat"))
     async with python(program, place) as child:
         assert await child.line() == "vetting"
-        await db.session("chat").abort()
-        assert await child.rest() == ["aborted"]
+        await db.session("chat").abort(wait=wait)
+        async with asyncio.timeout(20):
+            assert await child.rest() == ["aborted"]
     assert (await said(db.session("chat")), letters(place)) == (["One"], [])
+
+
+async def test_a_stop_that_no_loop_has_taken_leaves_the_next_loop_alone(db, place):
+    program = """
+        async def main():
+            async with connect().session("chat").claim():
+                say("claimed")
+                hear()
+        asyncio.run(main())
+    """
+    store = db.session("chat")
+    await agent_of("Done").run("One", store=store)
+    async with python(program, place) as child:
+        assert await child.line() == "claimed"
+        await store.abort(wait=False)
+        child.tell()
+        await child.rest()
+    assert ((await agent_of("Done").run("Two", store=store)).reason, letters(place)) == ("stop", [])
 
 
 async def test_pause_from_another_process_lets_the_call_finish(db, place):

@@ -3,8 +3,10 @@
 import asyncio
 import json
 from dataclasses import dataclass
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 import nessi
 from nessi import Agent
@@ -46,11 +48,23 @@ async def test_an_approval_two_levels_down_is_edited_after_a_restart(database, d
     assert clerk["messages"][2]["editedArgs"] == {"order": 8}
 
 
-async def test_an_invalid_edit_for_a_resolvers_tool_is_reported_in_the_stream(database, refund, refunded):
+async def test_an_invalid_edit_for_a_resolvers_tool_is_reported_in_the_stream(database, refunded):
+    def known(order):
+        if order != 7:
+            raise ValueError("There is no such order.")
+        return order
+
+    @nessi.tool(needs_approval=True)
+    def refund(order: Annotated[int, AfterValidator(known)]):
+        refunded.append(order)
+
     agent = Agent(Scripted(Scripted.call("refund", order=7)), tools=lambda ctx: [refund])
     async with served(agent, database) as client:
         [request] = (await client.run("messages", HI))[-1]["pending"]
-        events = await client.run("answers", [approval(request) | {"args": {}}])
+        assert (
+            await client.status("POST", "conversations/c/answers", [approval(request) | {"args": {}}]) == 400
+        )
+        events = await client.run("answers", [approval(request) | {"args": {"order": 8}}])
     assert [event["issue"]["reason"] for event in events if event["type"] == "issue"] == ["invalid_edit"]
     assert ([each["callId"] for each in events[-1]["pending"]], refunded) == ([request["callId"]], [])
 

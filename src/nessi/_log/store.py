@@ -69,7 +69,11 @@ class Store(ABC):
 
     async def push(self, answer: Answer) -> bool:
         """Answer an open request, or give False. A running loop goes on, and a paused one uses it when resumed."""
-        return bool(await _sender(self).push(answer))
+        return await _sender(self).push(answer)
+
+    async def problems_with(self, answer: Answer) -> str:
+        """How an approval's edited `args` break the tool's JSON Schema, which makes `push` refuse it. Else ""."""
+        return await _sender(self).problems_with(answer)
 
     async def pause(self, *, loop_id: str | None = None, wait: bool = True) -> None:
         """Have the running loop start nothing new, and wait until it has ended."""

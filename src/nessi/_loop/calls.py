@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._base.copies import detached
-from .._base.json import copy_json
+from .._base.json import copy_json, encode
 from .._errors import ToolError, logger
 from .._events import (
     HandedOver,
@@ -37,6 +37,7 @@ from .reporter import Reporter
 from .speaker import Speaker
 
 _CANCEL_GRACE = 5
+_STORED_SCHEMA_BYTES = 16 * 1024  # since each request stores it again
 
 
 @dataclass(slots=True, eq=False)
@@ -199,7 +200,7 @@ class Calls:
         if not (is_edit and issue and issue.reason in ("invalid_arguments", "tool_error")):
             return False
         self._reporter.report(invalid_edit(refusal))
-        await self._journal.write(Asked(open_call.call.id, 0, self._request_for(open_call.call, "approval")))
+        await self._journal.write(self._asked(open_call, 0, self._request_for(open_call.call, "approval")))
         each.has_shown_request = False
         return True
 
@@ -233,9 +234,18 @@ class Calls:
     async def _ask(self, open_call: OpenCall, position: int, request: ToolActionRequest) -> None:
         asked = open_call.asked.get(position)
         if not asked or asked.request.call_id != request.call_id:
-            hooks = len(self._speaker.hooks.call) if request.kind == "client_tool" else 0
-            await self._journal.write(Asked(open_call.call.id, position, request, hooks))
+            await self._journal.write(self._asked(open_call, position, request))
         self._reporter.emit(detached(open_call.asked[position].request))
+
+    def _asked(self, open_call: OpenCall, position: int, request: ToolActionRequest) -> Asked:
+        """With what a process that lacks the agent must know to take an answer."""
+        record = Asked(open_call.call.id, position, request)
+        if request.kind == "client_tool":
+            record.middleware = len(self._speaker.hooks.call)
+        elif request.kind == "approval":
+            schema = self._tools.by_name[request.name].spec.parameters
+            record.parameters = dict(schema) if len(encode(schema)) <= _STORED_SCHEMA_BYTES else None
+        return record
 
     async def _time_client(self, each: _Announced, timeout: float) -> None:
         left = each.open_call.asked[0].at + timeout - time.time()

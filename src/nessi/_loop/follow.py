@@ -27,14 +27,13 @@ from .._events import (
     TurnEnd,
     TurnStart,
 )
-from .._log.claims import holder_of
 from .._log.mailbox import INBOX, Order
 from .._log.store import Store
 from ..ai import BlockDelta, BlockEnd, BlockStart, Issue, Retry, Text, Thinking
 from ..ai._for_loops import Scope
 from .channel import Channel
 from .desk import Batch, emptied
-from .remote import desk_of, is_running, released
+from .remote import desk_of, desk_once_open, is_running, released
 
 _LOST = Issue("runtime_error", "The loop's process was lost.", True, reason="worker_lost")
 _LEAVING_SECONDS = 2
@@ -45,9 +44,9 @@ _subscriptions: dict[Hashable, "_Subscription"] = {}
 
 async def follow(store: Store) -> AsyncGenerator[Event, None]:
     key, subscription = (store.key, store.keeps_events, asyncio.get_running_loop()), None
-    while holder_of(store.key) and not desk_of(store):  # it is still reading the log
-        await asyncio.sleep(0.001)
-    if not (desk_of(store) or key in _subscriptions or await is_running(store, store.mailbox(INBOX))):
+    if not (
+        await desk_once_open(store) or key in _subscriptions or await is_running(store, store.mailbox(INBOX))
+    ):
         return
     if desk := desk_of(store):
         source = desk.channel

@@ -8,14 +8,14 @@ import asyncio
 import hashlib
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Literal
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Literal, TypeAlias
 
 from .._base.ids import new_id
 from .._base.json import encode, scrub
 from .._errors import SessionBusy, StoreConflict
-from .._events import Answer, Steer, ToolResult
+from .._events import Answer, ApprovalResponse, Steer, ToolResult
 from .._log.calls import OpenCall
 from .._log.claims import holder_of
 from .._log.conversation import Conversation, LoopState, nested
@@ -26,6 +26,8 @@ from ..records import Answered, LoopEnded, Nested
 from .desk import Desk, serving
 from .inbox import WITHHELD, closing_records
 from .input import checked_answer
+
+_Stop: TypeAlias = Literal["pause", "abort"]
 
 _MOMENT = 1  # seconds in which a live loop elsewhere has surely made its next step
 _ENDED = "This loop has ended. Send the message as the input of a new one."
@@ -61,7 +63,8 @@ class Sender:
         try:
             await self._is_running()  # which raises if the loop is out of reach
             conversation = await self._read()
-            if not (conversation.latest and conversation.request_for(answer)):
+            found = conversation.request_for(answer)
+            if not (conversation.latest and found) or _problems_with_edit(found[1], answer):
                 return False
             order = Order("answer", new_id(), conversation.latest.id, answer=answer)
             number = await self._post(answer_id(answer.call_id), order)
@@ -69,7 +72,15 @@ class Sender:
         finally:
             self._leave()
 
-    async def stop(self, kind: Literal["pause", "abort"], wait: bool) -> None:
+    async def problems_with(self, answer: Answer) -> str:
+        answer = checked_answer(answer)
+        try:
+            found = (await self._read()).request_for(answer)
+            return _problems_with_edit(found[1], answer) if found else ""
+        finally:
+            self._leave()
+
+    async def stop(self, kind: _Stop, wait: bool) -> None:
         try:
             if not wait:
                 return await self._ask_to_stop(kind)
@@ -88,20 +99,32 @@ class Sender:
     def _is_meant(self, loop_id: str | None) -> bool:
         return self._only in (None, loop_id)
 
-    async def _ask_to_stop(self, kind: Literal["pause", "abort"]) -> None:
-        if desk := self._desk:
+    async def _ask_to_stop(self, kind: _Stop) -> None:
+        if desk := await desk_once_open(self._store):
             if self._is_meant(desk.loop_id):
                 desk.stop(kind)
         elif await self._is_running():
-            loop_id = self._only or await self._latest_id()
-            number = await self._post(new_id(), Order(kind, new_id(), loop_id)) or 0
-            for pause in _pauses(_MOMENT):  # a letter that came too late must not stop the next run
-                latest = (await self._read()).latest
-                if (latest and latest.reason is None) or not await self._holds(number):
-                    break
-                if not await self._is_running():
+            async with self._stop_letter(kind) as (number, _):
+                for pause in _pauses(_MOMENT):
+                    if await self._unended_id() or not await self._holds(number):
+                        return
+                    if not await self._is_running():  # it came too late, and must not stop the next run
+                        await self._inbox.remove([number])
+                    await asyncio.sleep(pause)
+                if not self._only:  # a live loop has read it by now
                     await self._inbox.remove([number])
-                await asyncio.sleep(pause)
+
+    @asynccontextmanager
+    async def _stop_letter(self, kind: _Stop) -> AsyncIterator[tuple[int, str | None]]:
+        """Post one, and give its number and its loop. It names none if the holder has yet to store its input."""
+        loop_id = self._only or await self._unended_id()
+        number = await self._post(new_id(), Order(kind, new_id(), loop_id)) or 0
+        try:
+            yield number, loop_id
+        except asyncio.CancelledError:
+            if not loop_id:  # or it could stop a later loop
+                await self._inbox.remove([number])
+            raise
 
     async def _loop_to_steer(self, message: Steer) -> str | None:
         """None if the message is in the history already."""
@@ -153,8 +176,10 @@ class Sender:
             if not (found := conversation.request_for(answer)):
                 await self._inbox.remove([number])
                 return False
-            if not is_waiting or (desk and not desk.control.is_closed):
+            if desk and not desk.control.is_closed:
                 return True
+            if not is_waiting:  # the loop has refused the edit
+                return False
             if not is_running:
                 if _needs_hooks(found[1]):
                     return True
@@ -181,39 +206,27 @@ class Sender:
             )
             self._tokens.add(order.token)
 
-    async def _stop_running(self, kind: Literal["pause", "abort"]) -> str | None:
+    async def _stop_running(self, kind: _Stop) -> str | None:
         """Gives the loop that is left to end, if any."""
-        for pause in _pauses():
-            holder, desk = holder_of(self._store.key), self._desk
-            if desk and not self._is_meant(desk.loop_id):
+        desk, holder = await desk_once_open(self._store), holder_of(self._store.key)
+        if desk and holder:
+            if not self._is_meant(desk.loop_id):
                 return None
-            if holder and desk:
-                desk.stop(kind)
-                if serving.get() == weakref.ref(desk) or desk.is_only_entered:
-                    return None
-                await holder.released()
-                return desk.loop_id if desk.takes_input else await self._latest_id()
-            if not holder:
-                break
-            await asyncio.sleep(pause)
+            desk.stop(kind)
+            if serving.get() == weakref.ref(desk) or desk.is_only_entered:
+                return None
+            await holder.released()
+            return desk.loop_id if desk.takes_input else await self._latest_id()
         if await self._is_running():
             return await self._stop_elsewhere(kind)
         return await self._latest_id() if kind == "abort" else None
 
-    async def _stop_elsewhere(self, kind: Literal["pause", "abort"]) -> str | None:
-        # Where the log shows no running loop, the holder is yet to store its input, and the letter names none.
-        latest = (await self._read()).latest
-        loop_id = self._only or (latest.id if latest and latest.reason is None else None)
-        number = await self._post(new_id(), Order(kind, new_id(), loop_id)) or 0
-        try:
+    async def _stop_elsewhere(self, kind: _Stop) -> str | None:
+        async with self._stop_letter(kind) as (number, loop_id):
             for pause in _pauses():
                 await asyncio.sleep(pause)
                 if not (await self._is_running() and await self._holds(number)):
                     break
-        except asyncio.CancelledError:
-            if not loop_id:  # or it could stop a later loop
-                await self._inbox.remove([number])
-            raise
         await self._inbox.remove([number])
         await released(self._store)
         return loop_id or await self._latest_id()
@@ -269,6 +282,11 @@ class Sender:
     async def _latest_id(self) -> str | None:
         return latest.id if (latest := (await self._read()).latest) else None
 
+    async def _unended_id(self) -> str | None:
+        """Of the loop that the log shows as running."""
+        latest = (await self._read()).latest
+        return latest.id if latest and latest.reason is None else None
+
     async def _post(self, id: str, order: Order) -> int | None:
         number = await self._inbox.post(id, encode(order))
         if desk := self._desk:
@@ -282,6 +300,13 @@ class Sender:
 def desk_of(store: Store) -> Desk | None:
     holder = holder_of(store.key)
     return holder.desk if holder and isinstance(holder.desk, Desk) else None
+
+
+async def desk_once_open(store: Store) -> Desk | None:
+    """Of the loop in this process, if any. One that has just taken the conversation must read the log first."""
+    while holder_of(store.key) and not desk_of(store):
+        await asyncio.sleep(0.001)
+    return desk_of(store)
 
 
 async def is_running(store: Store, inbox: Mailbox) -> bool:
@@ -308,6 +333,19 @@ def _goes_on(loop: LoopState) -> bool:
 
 def _needs_hooks(call: OpenCall) -> bool:
     return any(each.middleware for each in call.asked.values() if each.request.kind == "client_tool")
+
+
+def _problems_with_edit(call: OpenCall, answer: Answer) -> str:
+    """Only the schema is known here. The loop applies the tool's own validators, and asks again if they refuse."""
+    if not (isinstance(answer, ApprovalResponse) and answer.approved and answer.args is not None):
+        return ""
+    if not (schema := call.asked[0].parameters if 0 in call.asked else None):
+        return ""
+    from .._tools.schema_check import SchemaCheck  # jsonschema is slow to import
+
+    check = SchemaCheck(schema, is_bounded=True)
+    # The tool has taken the model's arguments. If its schema does not, the tool is more lenient than that.
+    return "" if check.problems(call.call.args) else check.problems(answer.args)
 
 
 def _pauses(seconds: float = float("inf")) -> Iterator[float]:

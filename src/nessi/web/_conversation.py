@@ -264,7 +264,8 @@ class Conversation:
             if request.kind != "approval":
                 raise HTTPException(400, "A running tool's question has no arguments to edit.")
             tool = find_tool(await self.agent(), request.agent_id, request.name)
-            if problems := tool and problems_with(tool, answer.args):
+            problems = tool and problems_with(tool, answer.args)
+            if problems := problems or await self.store.problems_with(answer):
                 raise HTTPException(
                     400, f"The edited arguments are invalid, so the request stays open. {problems}"
                 )
