@@ -11,7 +11,7 @@ from nessi import from_json, to_json
 from nessi.ai import result_text
 
 from ._conversation import Conversation
-from ._feed import innermost
+from ._digest import innermost
 from ._history import History, message_id, read, read_live, spoken
 from ._live import Live
 

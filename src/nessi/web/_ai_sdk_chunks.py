@@ -15,7 +15,7 @@ from nessi import Snapshot, to_json
 from nessi.ai import result_text
 
 from ._conversation import Conversation
-from ._feed import innermost
+from ._digest import innermost
 from ._history import History, call_ids, message_id, read_live, spoken
 from ._live import Live, call_of
 
@@ -100,7 +100,7 @@ class Translator:
     async def catch_up(self, live: Live, position: int | None) -> bytes:
         if position is not None:
             return await self.translate(
-                [x for each in live.feed.digest.events(position) for x in self._unsent(each)]
+                [x for each in live.feed.digest(position) for x in self._unsent(each)]
             )
         history = await read_live(live, 1)
         loop = history.loop(live.loop_id)

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from nessi import ApprovalResponse, IssueEvent, ToolActionRequest, from_json, to_json
 
 from ._conversation import Conversation
-from ._feed import innermost
+from ._digest import innermost
 from ._live import Live
 from ._tools import find_tool
 
@@ -92,7 +92,7 @@ async def _hear_whether_edit_is_valid(live: Live, position: int, call_id: str) -
                 await live.feed.news(live.feed.length)
     except TimeoutError:
         pass
-    for event in map(innermost, live.feed.digest.events(position)):
+    for event in map(innermost, live.feed.digest(position)):
         if type(event) is IssueEvent and (event.issue.reason, event.issue.call_id) == (
             "invalid_edit",
             call_id,
@@ -101,5 +101,5 @@ async def _hear_whether_edit_is_valid(live: Live, position: int, call_id: str) -
 
 
 def _has_ended_call(live: Live, position: int, call_id: str) -> bool:
-    events = map(innermost, live.feed.digest.events(position))
+    events = map(innermost, live.feed.digest(position))
     return any(event.type == "tool_execution_end" and event.call_id == call_id for event in events)

@@ -95,7 +95,7 @@ class Conversation:
         return live if live and not live.task.done() else None
 
     def follow(self) -> Followed:
-        live = Followed(self.store)
+        live = Followed(self.store, self.hub.pacer)
         self.followed.append(live)
         self.hub.followed.add(live)
         return live
@@ -299,7 +299,14 @@ class Conversation:
         agent = await self._prepare()
         run = partial(agent.run, store=self.store, on_request="wait", **(self._options or {}), **options)
         try:
-            live = Running(self.store, agent, run(input, loop_id=loop_id), lambda id: run(loop_id=id), check)
+            live = Running(
+                self.store,
+                self.hub.pacer,
+                agent,
+                run(input, loop_id=loop_id),
+                lambda id: run(loop_id=id),
+                check,
+            )
             self.hub.add(self.owner, self.key, live)
             await asyncio.shield(live.started)
         except ValueError as error:

@@ -1,49 +1,43 @@
 """One run's events, for any number of readers, none of whom can slow the run or make it hold more.
 
-A reader has only a position. The newest events are kept as they came, each encoded once. One who is
-further behind, or new, gets the digest: all events so far, with each block's deltas joined.
+A reader has only a position. The newest events are kept as they came. A reader who is further behind, or new,
+gets the digest. A write to a socket costs many times more than a delta, so deltas that follow each other closely
+are handed to the readers together.
 """
 
 import asyncio
 import secrets
-from collections import defaultdict
+from collections import OrderedDict
+from time import monotonic
 
-from msgspec.structs import replace
+from nessi import BlockDelta, Event, OutputDelta, to_json
 
-from nessi import (
-    BlockDelta,
-    CompactionStart,
-    Event,
-    OutputDelta,
-    Retry,
-    SubAgentEvent,
-    ToolProgress,
-    TurnStart,
-    to_json,
-)
+from ._digest import Digest, innermost
 
 _KEPT_BYTES = 1024 * 1024
 _KEPT_EVENTS = 32  # however large they are
+_DELTA_BYTES = 128  # what a kept delta takes, apart from its text
 _BATCH_BYTES = 64 * 1024
-_BATCHED = {BlockDelta, OutputDelta}
 _BATCH_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 15
 
 
 class Frames:
-    """The newest of `length` events, as SSE frames."""
+    """The newest of `length` events, as SSE frames. They take `size` bytes."""
 
     def __init__(self) -> None:
         self.name = secrets.token_hex(6)
         self.length = self.size = 0
-        self._frames: list[bytes] = []
+        self._kept: list[bytes | BlockDelta] = []
+        """A delta is much smaller than its frame, so it is encoded only when it is read."""
 
     def add(self, event: Event) -> int:
+        """Returns the bytes that it takes."""
         self.length += 1
-        frame = f"id: {self.name}-{self.length}\ndata: {to_json(event)}\n\n".encode()
-        self._frames.append(frame)
-        self.size += len(frame)
-        return len(frame)
+        kept = event if type(event) is BlockDelta else self._frame(self.length, event)
+        self._kept.append(kept)
+        self.size += (size := _size_of(kept))
+        return size
 
     def position_of(self, event_id: str) -> int | None:
         name, _, number = event_id.partition("-")
@@ -52,29 +46,44 @@ class Frames:
 
     def holds(self, position: int) -> bool:
         """Whether every event after the first `position` is still here."""
-        return 0 <= self.length - position <= len(self._frames)
+        return 0 <= self.length - position <= len(self._kept)
 
     def after(self, position: int) -> bytes:
-        return b"".join(self._frames[len(self._frames) - self.length + position :])
+        frames = []
+        for kept in self._kept[len(self._kept) - self.length + position :]:
+            position += 1
+            frames.append(kept if isinstance(kept, bytes) else self._frame(position, kept))
+        return b"".join(frames)
 
     def trim(self) -> int:
+        """Drop the oldest events beyond the limit, and return how many they were."""
         count = 0
-        while self.size > _KEPT_BYTES and len(self._frames) - count > _KEPT_EVENTS:
-            self.size -= len(self._frames[count])
+        while self.size > _KEPT_BYTES and len(self._kept) - count > _KEPT_EVENTS:
+            self.size -= _size_of(self._kept[count])
             count += 1
-        del self._frames[:count]
+        del self._kept[:count]
         return count
+
+    def _frame(self, position: int, event: Event) -> bytes:
+        return f"id: {self.name}-{position}\ndata: {to_json(event)}\n\n".encode()
+
+
+def _size_of(kept: bytes | BlockDelta) -> int:
+    if isinstance(kept, bytes):
+        return len(kept)
+    return _DELTA_BYTES + len(kept.delta) * (1 if kept.delta.isascii() else 4)
 
 
 class Feed:
-    def __init__(self) -> None:
+    def __init__(self, pacer: "Pacer") -> None:
         self.frames = Frames()
-        self.digest = Digest()
         self.closed = False
         self._events: list[Event] = []
-        self._unannounced_bytes = 0
-        self._waiters: set[asyncio.Future[None]] = set()
-        self._timer: asyncio.TimerHandle | None = None
+        self._digest = Digest()
+        self._pacer = pacer
+        self._held_bytes = 0
+        self._hold_until = 0.0
+        self._waiters: list[asyncio.Future[None]] = []
         self._event_loop = asyncio.get_running_loop()  # asking for it is a system call
         self._heartbeat = self._event_loop.call_later(_HEARTBEAT_SECONDS, self._beat)
 
@@ -83,18 +92,18 @@ class Feed:
         return self.frames.length
 
     def add(self, event: Event) -> None:
-        frames, inner = self.frames, event if type(event) is BlockDelta else innermost(event)
-        self._unannounced_bytes += frames.add(event)
         self._events.append(event)
-        self.digest.add(frames.length, event, inner)
-        if frames.size > _KEPT_BYTES + _BATCH_BYTES:
-            del self._events[: frames.trim()]
+        self._held_bytes += self.frames.add(event)
+        if self.frames.size > _KEPT_BYTES + _BATCH_BYTES:
+            self._update_digest()
+            del self._events[: self.frames.trim()]
         if not self._waiters:
             return
-        if type(inner) not in _BATCHED or self._unannounced_bytes > _BATCH_BYTES:
+        is_delta = type(event) is BlockDelta or type(innermost(event)) in (BlockDelta, OutputDelta)
+        if is_delta and self._held_bytes <= _BATCH_BYTES and monotonic() < self._hold_until:
+            self._pacer.hold(self)
+        else:
             self.wake()
-        elif not self._timer:  # a write to a socket costs many times more than a delta
-            self._timer = self._event_loop.call_later(_BATCH_SECONDS, self.wake)
 
     def close(self) -> None:
         self.closed = True
@@ -104,79 +113,64 @@ class Feed:
     def events_after(self, position: int) -> list[Event]:
         return self._events[len(self._events) - self.length + position :]
 
+    def digest(self, after: int = 0) -> list[Event]:
+        self._update_digest()
+        return self._digest.events(after)
+
     async def news(self, position: int) -> bool:
-        """Wait for events after `position`, or the end. False if it was time for a heartbeat."""
+        """Wait for events after `position`, or for the end. False if it is time for a heartbeat instead."""
         if position == self.frames.length and not self.closed:
-            waiter = self._event_loop.create_future()
-            self._waiters.add(waiter)
+            self._waiters.append(waiter := self._event_loop.create_future())
             try:
                 await waiter
-            finally:
-                self._waiters.discard(waiter)
+            except asyncio.CancelledError:
+                self._waiters = [each for each in self._waiters if each is not waiter]
+                raise
         return position < self.frames.length or self.closed
 
     def wake(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self._unannounced_bytes = None, 0
-        while self._waiters:
-            if not (waiter := self._waiters.pop()).done():
+        self._pacer.release(self)
+        self._held_bytes, self._hold_until = 0, monotonic() + _BATCH_SECONDS
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
                 waiter.set_result(None)
+
+    def _update_digest(self) -> None:
+        """Only when it is needed, which for most runs is never."""
+        for event in self.events_after(self._digest.length):
+            self._digest.add(event)
 
     def _beat(self) -> None:
         self.wake()
         self._heartbeat = self._event_loop.call_later(_HEARTBEAT_SECONDS, self._beat)
 
 
-class Digest:
-    """As large as what the run has said. It leaves out failed attempts, and keeps only the last progress and output."""
+class Pacer:
+    """Sees to it that no feed holds a delta back for longer than `_BATCH_SECONDS`.
+
+    A later delta usually comes first and takes the held ones along, so one timer serves all feeds.
+    """
 
     def __init__(self) -> None:
-        self._events: dict[int, Event] = {}
-        self._texts: dict[int, bytearray] = {}
-        self._attempts = defaultdict[str | None, dict[str | int, int]](dict)
-        """For the loop and for each sub-agent: the positions of the events of its present attempt."""
+        self._deadlines = OrderedDict[Feed, float]()
+        self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, position: int, event: Event, inner: Event) -> None:
-        attempt = self._attempts[inner.loop_id]
-        if type(inner) is BlockDelta:
-            if (place := attempt.get(inner.block_id)) is None:
-                place = attempt[inner.block_id] = position
-                self._events[place], self._texts[place] = event, bytearray()
-            self._texts[place] += inner.delta.encode("utf-8", "replace")
-            return
-        if isinstance(inner, Retry | TurnStart | CompactionStart):
-            for place in attempt.values() if type(inner) is Retry else ():
-                del self._events[place]
-                self._texts.pop(place, None)
-            attempt.clear()
-        else:
-            key = (
-                inner.call_id
-                if type(inner) is ToolProgress
-                else ""
-                if type(inner) is OutputDelta
-                else position
-            )
-            position = attempt.setdefault(key, position)
-        self._events[position] = event
+    def hold(self, feed: Feed) -> None:
+        self._deadlines.setdefault(feed, monotonic() + _BATCH_SECONDS)
+        if not self._timer:
+            self._wake_due()
 
-    def events(self, after: int = 0) -> list[Event]:
-        """Joined deltas, and the output, come from their beginning even if that was before `after`."""
-        return [
-            _with_delta(event, self._texts[place].decode()) if place in self._texts else event
-            for place, event in self._events.items()
-            if place > after or type(event) in (BlockDelta, OutputDelta)
-        ]
+    def release(self, feed: Feed) -> None:
+        if self._deadlines.pop(feed, None) and not self._deadlines and self._timer:
+            self._timer.cancel()
+            self._timer = None
 
-
-def innermost(event: Event) -> Event:
-    while type(event) is SubAgentEvent:
-        event = event.event
-    return event
-
-
-def _with_delta(event: Event, text: str) -> Event:
-    if type(event) is SubAgentEvent:
-        return replace(event, event=_with_delta(event.event, text))
-    return replace(event, delta=text)
+    def _wake_due(self) -> None:
+        self._timer = None
+        while self._deadlines:
+            feed, deadline = next(iter(self._deadlines.items()))
+            if (left := deadline - monotonic()) > 0:
+                self._timer = asyncio.get_running_loop().call_later(left, self._wake_due)
+                return
+            feed.wake()

@@ -75,7 +75,7 @@ async def read_until(store: Store, is_enough: Callable[[History], object]) -> Hi
 
 async def read_live(live: Live, limit: int | None = PAGE) -> History:
     """Its events are those that the feed has when this is called."""
-    events = live.feed.digest.events()
+    events = live.feed.digest()
     history = await read(live.store, limit)
     if live.first_turn and not history.loop(live.loop_id):  # it has ended, and the next has begun
         history = await read_until(live.store, lambda each: each.loop(live.loop_id))

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from nessi import Timing
 
-from ._feed import Frames
+from ._feed import Frames, Pacer
 from ._live import Followed, Running
 
 _LINGER_SECONDS = 60
@@ -32,6 +32,7 @@ class Hub:
         self.followed = WeakSet[Followed]()
         self.ended: dict[str, Ended] = {}
         self.closing = False
+        self.pacer = Pacer()
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
         self._per_user = Counter[str]()
         self._max_loops, self._max_per_user = max_loops, max_per_user

@@ -23,7 +23,7 @@ from nessi import (
     TurnStart,
 )
 
-from ._feed import Feed
+from ._feed import Feed, Pacer
 from ._tools import find_tool
 
 _QUESTION_SECONDS = 3600
@@ -42,9 +42,9 @@ def call_of(request_id: str) -> str:
 
 
 class Live:
-    def __init__(self, store: Store, work: Coroutine[None, None, None]) -> None:
+    def __init__(self, store: Store, pacer: Pacer, work: Coroutine[None, None, None]) -> None:
         self.store = store
-        self.feed = Feed()
+        self.feed = Feed(pacer)
         self.loop_id = ""
         self.first_turn: TurnStart | None = None
         """The feed tells this turn and the later ones. What came before is in the store."""
@@ -112,8 +112,8 @@ class Live:
 class Followed(Live):
     """A loop that runs elsewhere, for as long as one request reads it. Its feed stays empty if none runs."""
 
-    def __init__(self, store: Store) -> None:
-        super().__init__(store, self._follow())
+    def __init__(self, store: Store, pacer: Pacer) -> None:
+        super().__init__(store, pacer, self._follow())
 
     async def _follow(self) -> None:
         async with aclosing(self.store.follow()) as events:
@@ -130,6 +130,7 @@ class Running(Live):
     def __init__(
         self,
         store: Store,
+        pacer: Pacer,
         agent: Agent,
         loop: Loop,
         resume: Callable[[str], Loop],
@@ -141,7 +142,7 @@ class Running(Live):
         self._paused_for: set[str] = set()
         self._patience: asyncio.TimerHandle | None = None
         self._giving_up: asyncio.Task[None] | None = None
-        super().__init__(store, self._run(resume, check))
+        super().__init__(store, pacer, self._run(resume, check))
 
     def pause(self) -> None:
         self.ending, self._paused_for = True, set()
