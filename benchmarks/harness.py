@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +47,12 @@ class Entry(NamedTuple):
     workload: Workload
     needs: str = ""
     """`tls` or `postgres`."""
+    checkout: Path = ROOT
+    """The clone whose nessi is measured."""
+
+    @property
+    def is_nessi(self) -> bool:
+        return environment_of(self.runner) == "nessi_checkout"
 
 
 class Samples(list[dict[str, float]]):
@@ -70,9 +76,9 @@ class Harness(ExitStack):
         super().__init__()
         self._mock, self._venvs, self._seconds = mock, venvs, seconds
 
-    def install(self, runners: Iterable[str]) -> None:
+    def install(self, entries: Collection[Entry]) -> None:
         uv = [sys.executable, "-m", "uv", "--quiet"]
-        for name in sorted(set(map(environment_of, runners))):
+        for name in sorted({environment_of(entry.runner) for entry in entries}):
             venv = self._venvs / name
             if not venv.exists():
                 print(f"Installing {name} in {venv}", flush=True)
@@ -80,7 +86,8 @@ class Harness(ExitStack):
             install = ["pip", "install", "--compile-bytecode", "--python", venv, *PACKAGES[name]]
             subprocess.run([*uv, *install], cwd=ROOT, check=True)
         # As an installer would, so that no cold start pays for it.
-        subprocess.run([sys.executable, "-m", "compileall", "-q", "src", "benchmarks"], cwd=ROOT, check=True)
+        sources = {ROOT / "benchmarks", *(entry.checkout / "src" for entry in entries)}
+        subprocess.run([sys.executable, "-m", "compileall", "-q", *sources], check=True)
 
     @cached_property
     def postgres(self):
@@ -121,7 +128,9 @@ class Harness(ExitStack):
                 "seconds": self._seconds,
                 "started": time.monotonic(),
             }
-            done = self.python(entry.runner, "-m", "benchmarks.worker", json.dumps(job), HOME=folder, **trust)
+            source = {"PYTHONPATH": str(entry.checkout / "src")} if entry.is_nessi else {}
+            worker = ("-m", "benchmarks.worker", json.dumps(job))
+            done = self.python(entry.runner, *worker, HOME=folder, **trust, **source)
         return json.loads(done.stdout.splitlines()[-1])
 
     def compare(self, entries: dict[str, Entry], rounds: int) -> dict[str, Samples]:

@@ -27,7 +27,7 @@ def with_section(page: str, suite: str, markdown: str) -> str:
 def provenance(suite: str, results: Results, rounds: int, load: float, harness: Harness) -> str:
     runners = {entry.runner for case in SUITES[suite].values() for entry in case.entries.values()}
     pins = {pin for runner in runners for pin in PACKAGES[environment_of(runner)] if "==" in pin}
-    versions = sorted(re.sub(r"(\[.*\])?==", " ", pin) for pin in pins)
+    versions = sorted({re.sub(r"(\[.*\])?==", " ", pin) for pin in pins})
     if suite in ("stores", "reopening"):
         server = _output(harness.postgres.programs / "postgres", "--version").split()[2]
         versions += [f"SQLite {sqlite3.sqlite_version}", f"PostgreSQL {server}"]

@@ -17,7 +17,8 @@ class Case(NamedTuple):
 
 
 NESSI, FLOOR, PLAIN = "nessi", "aiohttp floor", "plain async"
-INTERFACES = {NESSI: "", "sync API": "sync", "nessi chat": "chat"}
+ON_SQLITE, WEB = "nessi on SQLite", "web app on SQLite"
+INTERFACES = {NESSI: "", "sync API": "sync", "nessi chat": "chat", ON_SQLITE: "sqlite", WEB: "web"}
 NEW_WORKER, IN_MEMORY = "nessi, new worker", "bare SDK, in memory"
 COMPACTED = ("compacted 100", "compacted 10,000")
 PEERS = {
@@ -76,8 +77,8 @@ def _tenfold(size: int, workload_of, runner: str = "nessi") -> Case:
 
 def _feature(workload: Workload, peers: dict[str, str], unit: str, per: int, variant: str = "") -> Case:
     ours = {label: f"nessi_agents:{variant} {word}".strip(": ") for label, word in INTERFACES.items()}
-    if workload.history:  # the command would have to read it from a file
-        del ours["nessi chat"]
+    if workload.history:  # the others would have to read it from a file, which `reopening` measures
+        ours = {label: ours[label] for label in (NESSI, "sync API")}
     return Case({label: Entry(runner, workload) for label, runner in (ours | peers).items()}, unit, per)
 
 

@@ -1,4 +1,4 @@
-"""Turns a suite's samples into Markdown, and holds them against the thresholds."""
+"""Turns a suite's samples into tables for the docs, and into checks of its thresholds for the terminal."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,10 +11,12 @@ from .suites import (
     INTERFACES,
     NESSI,
     NEW_WORKER,
+    ON_SQLITE,
     PEERS,
     PLAIN,
     SUITES,
     VENDORS,
+    WEB,
 )
 
 Results = dict[str, dict[str, Samples]]
@@ -31,11 +33,13 @@ class Section(NamedTuple):
     checks: list["Check"]
 
     def markdown(self) -> str:
-        rows = [
-            (each.what, each.limit, each.found, "met" if each.is_met else "**not met**")
+        return "\n\n".join(self.tables)
+
+    def verdicts(self) -> str:
+        return "\n".join(
+            f"  {'met' if each.is_met else 'NOT MET':9}{each.what}: {each.found} (limit: {each.limit})"
             for each in self.checks
-        ]
-        return "\n\n".join([*self.tables, table(("Threshold", "Limit", "Measured", ""), rows)])
+        )
 
 
 class Check(NamedTuple):
@@ -67,6 +71,10 @@ def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
 
 
+def ratio_row(label: str, ratios: Iterable[float | None]) -> list[str]:
+    return [f"**{label}**", *(f"**{times(ratio)}**" if ratio else "" for ratio in ratios)]
+
+
 def lead(entries: dict[str, Samples], figure: str = "cpu") -> float:
     """The best peer's figure over nessi's."""
     peers = [samples.median(figure) for label, samples in entries.items() if label not in (NESSI, FLOOR)]
@@ -88,8 +96,10 @@ def peers(results: Results, harness: Harness) -> Section:
             ]
             for label in labels
         ]
-        leads = (f"**{times(lead(results[case], figure))}**" for _, case, figure, _ in figures)
-        return table([corner, *(head for head, *_ in figures)], [*rows, ["**best peer ÷ nessi**", *leads]])
+        leads = ratio_row(
+            "best peer ÷ nessi", (lead(results[case], figure) for _, case, figure, _ in figures)
+        )
+        return table([corner, *(head for head, *_ in figures)], [*rows, leads])
 
     cpu = [
         (f"`{name}` ({pacing(name)}), {case.unit}", name, "cpu", case.scaled(1))
@@ -112,11 +122,12 @@ def peers(results: Results, harness: Harness) -> Section:
 
 def vendors(results: Results, harness: Harness) -> Section:
     def cells(name: str) -> list[str]:
-        return [
-            number(SUITES["vendors"][name].scaled(results[name][label].median())) for label in (NESSI, "SDK")
-        ]
+        case, entries = SUITES["vendors"][name], results[name]
+        costs = (number(case.scaled(entries[label].median())) for label in (NESSI, "SDK"))
+        return [*costs, f"**{times(lead(entries))}**"]
 
-    head = ["CPU (burst)", "`stream`: nessi, µs a delta", "SDK", "`history`: nessi, ms", "SDK"]
+    theirs = ("SDK", "SDK ÷ nessi")
+    head = ["CPU (burst)", "`stream`: nessi, µs a delta", *theirs, "`history`: nessi, ms", *theirs]
     rows = [[vendor, *cells(f"{vendor} stream"), *cells(f"{vendor} history")] for vendor in VENDORS]
     return Section(
         [table(head, rows)], [at_least(name, lead(entries), 3) for name, entries in results.items()]
@@ -127,18 +138,23 @@ def interfaces(results: Results, harness: Harness) -> Section:
     cases, rows, checks = SUITES["interfaces"], [], []
     for label in results["stream"]:
         cpu = {name: entries[label].median() for name, entries in results.items() if label in entries}
-        rows.append(
-            [label, *(number(case.scaled(cpu[name])) if name in cpu else "" for name, case in cases.items())]
-        )
+        cells = (number(case.scaled(cpu[name])) if name in cpu else "" for name, case in cases.items())
+        ratio, worst = _at_its_worst(results, label, PLAIN)
+        rows.append([label, *cells, times(ratio) if label != PLAIN else ""])
         if label != PLAIN:
-            ratio, name = max(
-                (seconds / results[name][PLAIN].median(), name) for name, seconds in cpu.items()
-            )
-            checks.append(at_most(f"{label}, at its worst (`{name}`)", ratio, 2))
+            checks.append(at_most(f"{label}, at its worst (`{worst}`)", ratio, 2))
     checks.append(light_imports(harness, "import nessi", "-c", "import nessi"))
     checks.append(light_imports(harness, "nessi --help", "-m", "nessi", "--help"))
-    return Section(
-        [table(["CPU (burst)", *(f"`{name}`, {case.unit}" for name, case in cases.items())], rows)], checks
+    head = [f"`{name}`, {case.unit}" for name, case in cases.items()]
+    return Section([table(["CPU (burst)", *head, f"÷ {PLAIN}, at worst"], rows)], checks)
+
+
+def _at_its_worst(results: Results, label: str, base: str) -> tuple[float, str]:
+    """The highest ratio of one entry's CPU to another's, and the case that has it."""
+    return max(
+        (entries[label].median() / entries[base].median(), name)
+        for name, entries in results.items()
+        if label in entries
     )
 
 
@@ -155,38 +171,60 @@ def light_imports(harness: Harness, what: str, *arguments: str) -> Check:
 
 
 def agents(results: Results, harness: Harness) -> Section:
-    cases, rows, growths, checks = SUITES["agents"], [], [], []
-    labels = [*INTERFACES, "no middleware", "OpenAI Agents", "Pydantic AI"]
-    for name, entries in results.items():
-        cpu = {label: samples.median() for label, samples in entries.items()}
-        if "full" in cpu:
-            growths.append([name, number(cpu["a tenth"] * 1e3), number(cpu["full"] * 1e3)])
-            checks.append(at_most(f"{name}, against a tenth", cpu["full"] / cpu["a tenth"], 12))
-            continue
+    features = {name: entries for name, entries in results.items() if NESSI in entries}
+    leads, overheads, notes, checks = {}, {}, [], []
+    for name, entries in features.items():
         if "middleware" in name:
-            cpu["no middleware"] = entries[NESSI].median("plain")
-        cells = (number(cases[name].scaled(cpu[label])) if label in cpu else "" for label in labels)
-        rows.append([f"`{name}`, {cases[name].unit}", *cells])
-        if "middleware" in name:
-            checks.append(at_most(f"`{name}`, against none", entries[NESSI].median("ratio"), 1.2))
+            overheads[name] = entries[NESSI].median("ratio")
+            checks.append(at_most(f"`{name}`, against none", overheads[name], 1.2))
             continue
-        ratio = min(seconds for label, seconds in cpu.items() if label in PEERS) / cpu[NESSI]
+        leads[name] = lead({label: entries[label] for label in entries if label == NESSI or label in PEERS})
         if "value" not in name:
-            checks.append(at_least(f"`{name}` CPU", ratio, 4))
+            checks.append(at_least(f"`{name}` CPU", leads[name], 4))
             continue
         is_goal = name == "paced value"  # where waking up is most of the cost
-        checks.append(at_least(f"`{name}` CPU{', goal' * is_goal}", ratio, 5, is_goal))
+        checks.append(at_least(f"`{name}` CPU{', goal' * is_goal}", leads[name], 5, is_goal))
         ours, theirs = (entries[label].median("updates") for label in (NESSI, "Pydantic AI"))
         checks.append(Check(f"`{name}` updates", f"at least {theirs:.0f}", f"{ours:.0f}", ours >= theirs))
-    for label in list(INTERFACES)[1:]:
-        ratio, name = max(
-            (entries[label].median() / entries[NESSI].median(), name)
-            for name, entries in results.items()
-            if label in entries
-        )
-        checks.append(at_most(f"{label}, at its worst (`{name}`)", ratio, 2))
-    growth_head = ["CPU (burst)", "A tenth of the size, ms", "Full size, ms"]
-    return Section([table(["CPU", *labels], rows), table(growth_head, growths)], checks)
+        notes.append(f"On `{name}`, nessi gave {ours:.0f} partial values and Pydantic AI {theirs:.0f}.")
+
+    def row(label: str, figure: str = "cpu") -> list[str]:
+        return [
+            number(SUITES["agents"][name].scaled(entries[label].median(figure)))
+            if label in entries and figure in entries[label][0]
+            else ""
+            for name, entries in features.items()
+        ]
+
+    head = ["CPU", *(f"`{name}`, {SUITES['agents'][name].unit}" for name in features)]
+    clients = [
+        *([label, *row(label)] for label in (NESSI, "OpenAI Agents", "Pydantic AI")),
+        ["nessi without middleware", *row(NESSI, "plain")],
+        ratio_row("best peer ÷ nessi", map(leads.get, features)),
+        ratio_row("with ÷ without middleware", map(overheads.get, features)),
+    ]
+    ways = []
+    for label in (label for label in INTERFACES if label in features["value"]):
+        if label in (NESSI, ON_SQLITE):
+            ways.append([label, *row(label), ""])
+            continue
+        base = ON_SQLITE if label == WEB else NESSI
+        ratio, worst = _at_its_worst(features, label, base)
+        ways.append([label, *row(label), f"{times(ratio)} {base}"])
+        checks.append(at_most(f"{label}, at its worst (`{worst}`)", ratio, 2))
+    sizes, size_checks = _tenfold(results)
+    tables = [table(head, clients), "\n".join(notes), table([*head, "At worst"], ways), sizes]
+    return Section(tables, checks + size_checks)
+
+
+def _tenfold(results: Results) -> tuple[str, list[Check]]:
+    rows, checks = [], []
+    for name, entries in results.items():
+        if "full" in entries:
+            tenth, full = entries["a tenth"].median(), entries["full"].median()
+            rows.append([name, number(tenth * 1e3), number(full * 1e3), times(full / tenth)])
+            checks.append(at_most(f"{name}, against a tenth", full / tenth, 12))
+    return table(["CPU (burst)", "A tenth of the size, ms", "Full size, ms", "Full ÷ a tenth"], rows), checks
 
 
 def stores(results: Results, harness: Harness) -> Section:
@@ -197,6 +235,7 @@ def stores(results: Results, harness: Harness) -> Section:
                 number(SUITES["stores"][name].scaled(samples.median(figure))) for figure in ("cpu", "wall")
             )
             rows.append([name, label, *costs, f"{samples.median('commits'):.1f}"])
+        rows.append([name, *ratio_row("best peer ÷ nessi", [lead(entries), lead(entries, "wall"), None])])
         checks += [
             at_least(f"{name} CPU", lead(entries), 2),
             at_least(f"{name} wall", lead(entries, "wall"), 2),
@@ -211,38 +250,39 @@ def reopening(results: Results, harness: Harness) -> Section:
         [label, *(number(results[name][label].median(figure) * 1e3) for name, figure in columns)]
         for label in results["SQLite"]
     ]
+
+    def ratio(name: str, over: str, under: str, figure: str = "cpu") -> float:
+        return results[name][over].median(figure) / results[name][under].median(figure)
+
+    short, long = COMPACTED
+    for label, over, under in (
+        (f"bare SDK ÷ {NESSI}", IN_MEMORY, NESSI),
+        (f"bare SDK ÷ {NEW_WORKER}", IN_MEMORY, NEW_WORKER),
+        (f"{long} ÷ 100", long, short),
+    ):
+        rows.append(ratio_row(label, (ratio(name, over, under, figure) for name, figure in columns)))
     checks = []
-    for name, entries in results.items():
+    for name in results:
         for label, must, goal in ((NESSI, 6, 10), (NEW_WORKER, 2, 3)):
-            ratio = entries[IN_MEMORY].median() / entries[label].median()
-            checks.append(at_least(f"{name}: bare SDK ÷ {label}", ratio, must))
-            checks.append(at_least(f"{name}: bare SDK ÷ {label}, goal", ratio, goal, is_goal=True))
-        short, long = (entries[label].median() for label in COMPACTED)
-        checks.append(at_most(f"{name}: compacted, 10,000 old messages against 100", long / short, 2))
+            what, found = f"{name}: bare SDK ÷ {label}", ratio(name, IN_MEMORY, label)
+            checks += [at_least(what, found, must), at_least(f"{what}, goal", found, goal, is_goal=True)]
+        checks.append(at_most(f"{name}: {long} ÷ 100", ratio(name, long, short), 2))
     head = [f"{name} {'CPU' if figure == 'cpu' else figure}, ms" for name, figure in columns]
     return Section([table(["One more message (burst)", *head], rows)], checks)
 
 
 def growth(results: Results, harness: Harness) -> Section:
-    pairs = {
-        name: (entries["a tenth"].median(), entries["full"].median())
-        for name, entries in results.items()
-        if "full" in entries
-    }
-    rows = [[name, number(tenth * 1e3), number(full * 1e3)] for name, (tenth, full) in pairs.items()]
-    checks = [at_most(f"{name}, against a tenth", full / tenth, 12) for name, (tenth, full) in pairs.items()]
+    sizes, checks = _tenfold(results)
     early, late = (results["long loop"][NESSI].median(figure) for figure in ("early", "late"))
     checks.append(at_most("A late turn of 500, against an early one", late / early, 2))
     crowd = results["crowd"][NESSI]
-    # One that does not finish with its exact text fails the suite before it comes here.
-    checks.append(Check("2,000 paced loops at once", "all finish", f"in {crowd.median('wall'):.1f} s", True))
     notes = (
         f"In a loop of 500 turns (burst), one of the first 50 costs {number(early * 1e3)} ms and one of the last 50 "
-        f"{number(late * 1e3)} ms.\n2,000 loops at once (paced: 40 deltas each, 100 ms apart) cost "
-        f"{number(SUITES['growth']['crowd'].scaled(crowd.median()))} µs a delta and "
-        f"{number(crowd.median('memory') / KB)} KB a loop."
+        f"costs {number(late * 1e3)} ms.\n2,000 loops at once (paced: 40 deltas each, 100 ms apart) all finish in "
+        f"{crowd.median('wall'):.1f} s. They cost {number(SUITES['growth']['crowd'].scaled(crowd.median()))} µs a "
+        f"delta\nand {number(crowd.median('memory') / KB)} KB a loop."
     )
-    return Section([table(["CPU (burst)", "A tenth of the size, ms", "Full size, ms"], rows), notes], checks)
+    return Section([sizes, notes], checks)
 
 
 SECTIONS = {

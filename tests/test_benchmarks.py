@@ -1,5 +1,6 @@
 """The benchmarks work. Nothing is timed here, and only nessi's runners are used."""
 
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -85,8 +86,16 @@ def test_a_client_that_does_not_hand_over_fails(harness):
         harness.sample(Entry("nessi", Workload(Script(calls=2, role=Role.FIRST))))
 
 
-def test_partial_values_are_counted(harness):
-    assert harness.sample(SMOKE["nessi_agents warm value"])["updates"] > 1
+@pytest.mark.parametrize("runner", ["nessi_agents", "nessi_agents: web"])
+def test_partial_values_are_counted(harness, runner):
+    assert harness.sample(SMOKE[f"{runner} warm value"])["updates"] > 1
+
+
+def test_another_checkout_brings_its_own_nessi(harness, tmp_path):
+    (tmp_path / "src" / "nessi").mkdir(parents=True)
+    (tmp_path / "src" / "nessi" / "__init__.py").write_text("raise ImportError('the other one')")
+    with pytest.raises(WorkerFailed, match="the other one"):
+        harness.sample(Entry("nessi", Workload(), checkout=tmp_path))
 
 
 def test_heavy_imports_are_noticed(harness):
@@ -110,9 +119,28 @@ def made_up(suite):
 
 
 def test_thresholds_are_held_against_the_fastest_peer(harness):
-    markdown = tables.peers(made_up("peers"), harness).markdown().replace(tables.TIMES, "x")
-    assert "| `stream` CPU | at least 6x | 5.00x | **not met** |" in markdown
-    assert "| `history` CPU | at least 5x | 5.00x | met |" in markdown
+    verdicts = tables.peers(made_up("peers"), harness).verdicts().replace(tables.TIMES, "x").splitlines()
+    assert "  NOT MET  `stream` CPU: 5.00x (limit: at least 6x)" in verdicts
+    assert "  met      `history` CPU: 5.00x (limit: at least 5x)" in verdicts
+
+
+@pytest.mark.parametrize(
+    ("suite", "row"),
+    [
+        ("peers", "| **best peer ÷ nessi** | **5.0x** |"),
+        ("vendors", "| **6.0x** |"),
+        ("interfaces", "| 1.0x |"),
+        ("agents", "| **with ÷ without middleware** |  |  | **2.0x** | **2.0x** |  |  |"),
+        ("agents", "| 1.0x nessi on SQLite |"),
+        ("stores", "| SQLite | **best peer ÷ nessi** | **6.0x** | **6.0x** |  |"),
+        ("reopening", "| **bare SDK ÷ nessi** | **6.0x** |"),
+        ("growth", "| 12,000 | 12,000 | 1.0x |"),
+    ],
+)
+def test_the_page_has_ratios_but_no_thresholds(harness, suite, row):
+    markdown = tables.SECTIONS[suite](made_up(suite), harness).markdown().replace(tables.TIMES, "x")
+    assert row in markdown
+    assert not re.search(r"\bmet\b|at least|at most|threshold", markdown, re.I)
 
 
 @pytest.mark.parametrize("suite", SUITES)

@@ -1,10 +1,11 @@
 """Typed output, middleware, sub-agents and teams. The script says which, and the variant adds to it.
 
-The variant's words are `middleware`, and `sync` or `chat` for the interface.
+The variant's words are `middleware`, and `sync`, `chat`, `sqlite` or `web` for the way in.
 """
 
 import sys
 from pathlib import Path
+from uuid import uuid4
 
 import nessi
 
@@ -56,6 +57,17 @@ class Runner(Plain):
             file.write_text(f"from {__name__} import AGENTS\nagent = AGENTS[-1]\n")
             self.run = Command(setup).run
             sys.argv = ["nessi", "chat", "--agent", f"{file}:agent", PROMPT]
+        elif "sqlite" in self.words or "web" in self.words:
+            database = nessi.stores.SQLite(Path(setup.folder, "nessi.db"))
+            self.prepare = lambda history: database.session(uuid4().hex)
+            if "web" in self.words:
+                self.app = nessi.web.App(self.agent, database, user=lambda request: "ada")
+                self.run = self._post
+
+    async def _post(self, store, on_text):
+        from ._web import post
+
+        self.updates = await post(self.app, store.id, bool(self.agent.output), on_text)
 
     async def run(self, store, on_text):
         loop, is_typed, self.updates = self.agent.run(PROMPT, store=store), bool(self.agent.output), 0
