@@ -84,7 +84,7 @@ class Repairer:
         self._used_ids: set[str] = set()
         self._names: dict[str, str] = {}
         # The last round, which can still grow: its blocks, and where the messages that answer them start.
-        self._blocks: list[Block] = []
+        self._blocks: Sequence[Block] = []
         self._start = 0
         self._is_paused = False
 
@@ -109,11 +109,21 @@ class Repairer:
                         user += self._usable_part(part)
             elif type(message) is ToolResultMessage:
                 results.append(message)
-            elif type(message) is AssistantMessage and (usable := self._usable_blocks(message)):
-                if message.stop_reason in UNFINISHED and _is_abandoned(message, messages, index):
+            elif type(message) is AssistantMessage:
+                usable = message.content
+                for block in usable:  # plain text and calls, as most messages have, need no repair
+                    is_plain = type(block) is ToolCall or (
+                        type(block) is Text and block.text and not (block.text.isspace() or block.citations)
+                    )
+                    if not is_plain or block.origin or block.signature or block.extra:
+                        usable = self._usable_blocks(message)
+                        break
+                if not usable or (message.stop_reason in UNFINISHED and _is_abandoned(message, messages, index)):
                     continue
                 if is_paused and not (results or user):
-                    usable = blocks + usable
+                    usable = [*blocks, *usable]
+                elif user and len(blocks) == 1 and type(blocks[0]) is Text:  # nor does a plain exchange
+                    yield Round(blocks, [], user)
                 else:
                     yield self._round(blocks, results, user)
                 blocks, start, results, user = usable, index + 1, [], []
@@ -134,14 +144,7 @@ class Repairer:
         return [Text(text)] if text.strip() else []
 
     def _usable_blocks(self, message: AssistantMessage) -> list[Block]:
-        content = message.content
-        if len(content) == 1 and type(content) is list:  # the usual message, which needs no repair
-            only = content[0]
-            is_sound = type(only) is ToolCall or (
-                type(only) is Text and not only.citations and only.text[-1:].strip()
-            )
-            if is_sound and not (only.origin or only.signature or only.extra):
-                return content
+        """The blocks that may go back to this model. Empty if the message says nothing."""
         blocks: list[Block] = []
         says_something = has_tags = has_seams = False
         for block in message.content:
@@ -170,9 +173,8 @@ class Repairer:
             blocks = _joined(blocks)
         return [] if not says_something else as_written(blocks) if has_tags else blocks
 
-    def _round(self, blocks: list[Block], stored: list[ToolResultMessage], user: list[Text | File]) -> Round:
-        if len(blocks) == 1 and type(blocks[0]) is Text and user:  # half of a usual history
-            return Round(blocks, [], user)
+    def _round(self, blocks: Sequence[Block], stored: list[ToolResultMessage], user: list[Text | File]) -> Round:
+        """Pairs each call with its result, and gives both an id and a name that the vendor takes."""
         repaired, results, used_ids = [], [], self._used_ids
         made: tuple[Text | File, ...] = ()
         for block in blocks:
