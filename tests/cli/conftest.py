@@ -1,6 +1,7 @@
 import asyncio
 import os
 import re
+import shlex
 import sys
 from dataclasses import dataclass
 
@@ -48,6 +49,15 @@ async def confirm(text: str, ctx: nessi.ToolContext) -> str:
 @nessi.client_tool
 def pick(options: list[str]) -> int: ...
 '''
+
+# Keeps what it was opened with, and saves the next prepared text. Without one, it fails.
+EDITOR = """
+import pathlib, sys
+file, number = pathlib.Path(sys.argv[1]), len(list(pathlib.Path().glob("opened-*")))
+pathlib.Path(f"opened-{number}").write_bytes(file.read_bytes())
+saved = pathlib.Path(f"edit-{number}")
+file.write_bytes(saved.read_bytes()) if saved.exists() else sys.exit(1)
+"""
 
 # The terminal must be the child's own for Ctrl-C to reach it.
 IN_TERMINAL = "import os, sys; os.login_tty(os.dup(0)); os.execv('/bin/sh', ['sh', '-c', *sys.argv[1:]])"
@@ -145,6 +155,12 @@ class Cli:
         os.close(theirs)
         self.screens.append(Screen(process, ours))
         return self.screens[-1]
+
+    def will_edit(self, *contents):
+        (self.folder / "editor.py").write_text(EDITOR)
+        self.env["VISUAL"] = shlex.join([sys.executable, "editor.py"])
+        for number, content in enumerate(contents):
+            (self.folder / f"edit-{number}").write_bytes(content)
 
     def chat(self, server, *args):
         return "chat", "--model", "openai_compatible:m", "--base-url", f"{server.url}/v1", *args

@@ -207,7 +207,7 @@ async def test_an_approval_two_levels_down_is_answered_in_a_new_process(cli):
     screen = await cli.terminal(*TRIAGE)
     await screen.expect("=> billing has the conversation")
     await screen.expect("refund, called by clerk, needs your approval as manager:")
-    await screen.answer("Allow refund? [y/N] ", "y\r")
+    await screen.answer("Allow refund? [y/N/edit] ", "y\r")
     await screen.answer("Settled.", "")
     await screen.answer("> ", "/exit\r")
     assert (await screen.status(), paid(cli)) == (0, ["500"])
@@ -259,7 +259,7 @@ async def test_another_agent_does_not_take_over_a_waiting_call(cli):
 
 async def test_an_answer_that_comes_second_is_told_so(cli):
     screen = await cli.terminal(*TRIAGE, "My kettle broke.")
-    await screen.expect("Allow refund? [y/N] ")
+    await screen.expect("Allow refund? [y/N/edit] ")
     async with SQLite(cli.folder / "s.db") as database:
         store = database.session("chat")
         (request,) = (await store.state()).pending
@@ -282,7 +282,7 @@ async def test_the_log_has_a_denial_and_the_answer_to_a_tools_own_question(cli):
     async with Server(chat(*calls), chat("Done")) as server:
         command = cli.chat(server, "--tools", "tools.py", "--session", "s.db", "--allow", "confirm", "Hi")
         screen = await cli.terminal(*command)
-        await screen.answer("Allow save? [y/N] ", "n too risky\r")
+        await screen.answer("Allow save? [y/N/edit] ", "n too risky\r")
         assert await screen.status() == 0
     log = (await cli("log", "s.db")).out
     assert "ok confirm approved by --allow confirm\n<- confirm: confirmed: True\n" in log
@@ -319,3 +319,17 @@ async def test_sources_vendor_steps_and_files_are_shown_beside_the_answer(cli):
     log = (await cli("log", "s.db")).out
     assert f"kettles\nassistant: Kettles boil.\nassistant: [../tools.py, image/png]\n{sources}" in log
     assert "SECRET" not in log + result.err
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+async def test_a_sub_agents_call_is_asked_once_more_for_each_invalid_edit(cli, is_resumed):
+    cli.will_edit(b'{"euros": "many"}', b"{}", b'{"euros": 120}')
+    if is_resumed:
+        assert (await cli(*TRIAGE, "Refund A7.")).status == 3
+    screen = await cli.terminal(*TRIAGE, *[] if is_resumed else ["Refund A7."])
+    for keys in ["e\r", "y\r"] * 3:
+        await screen.answer("Allow refund? [y/N/edit] ", keys)
+    await screen.expect("Settled.")
+    assert screen.text.count("Allow refund?") == 6
+    assert (cli.folder / "paid.txt").read_text() == "120\n"
+    assert "edited to (euros=120)" in (await cli("log", "s.db")).out

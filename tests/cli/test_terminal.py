@@ -82,17 +82,58 @@ async def test_a_terminal_gets_the_next_attempt(cli):
 async def test_only_yes_approves(cli, keys, status, result):
     async with Server(chat(chat_call("save", {"text": "x"})), chat("Done")) as server:
         screen = await cli.terminal(*cli.chat(server, "--tools", "tools.py", "Hi"))
-        await screen.answer("Allow save? [y/N] ", keys)
+        await screen.answer("Allow save? [y/N/edit] ", keys)
         assert await screen.status() == status
     assert (cli.folder / "saved.txt").exists() == (result == "saved")
     assert result in said(server.requests[1])[-1] if result else len(server.requests) == 1
+
+
+async def test_edited_arguments_are_shown_and_run_once_approved(cli):
+    cli.will_edit('\ufeff{"text": "Grüße"}\r\n'.encode())
+    async with Server(chat(chat_call("save", {"text": "x\u202e"})), chat("Done")) as server:
+        screen = await cli.terminal(*cli.chat(server, "--tools", "tools.py", "Hi"), redirect="> out.txt")
+        await screen.answer("[y/N/edit] ", "e\r")
+        await screen.answer('with your edit:\n{\n  "text": "Grüße"\n}\nAllow save? [y/N/edit] ', "y\r")
+        assert await screen.status() == 0
+    assert (cli.folder / "opened-0").read_text() == '{\n  "text": "x\\u202e"\n}\n'
+    assert (cli.folder / "saved.txt").read_text() == "Grüße"
+    assert "Grüße" in said(server.requests[1])[-1]
+    assert (cli.folder / "out.txt").read_text() == "Done\n"
+
+
+@pytest.mark.parametrize("mistake", [b'{"text": ', b'["a"]', b'{"text": 5}'])
+async def test_an_invalid_edit_asks_again_and_can_be_mended(cli, mistake):
+    cli.will_edit(mistake, b'{"text": "mended"}')
+    async with Server(chat(chat_call("save", {"text": "x"})), chat("Done")) as server:
+        screen = await cli.terminal(*cli.chat(server, "--tools", "tools.py", "Hi"))
+        await screen.answer("[y/N/edit] ", "edit\r")
+        if mistake == b'{"text": 5}':  # which only the tool can refuse
+            await screen.answer("[y/N/edit] ", "y\r")
+        await screen.expect("not taken")
+        await screen.answer('approval:\n{\n  "text": "x"\n}\nAllow save? [y/N/edit] ', "e\r")
+        await screen.answer("[y/N/edit] ", "y\r")
+        assert await screen.status() == 0
+    assert (cli.folder / "opened-1").read_bytes().rstrip(b"\n") == mistake
+    assert (cli.folder / "saved.txt").read_text() == "mended"
+
+
+@pytest.mark.parametrize("saved", [[], [b""], [b"\xff"], [b'{"text":"x"}']])
+async def test_an_editor_that_fails_or_changes_nothing_leaves_the_call_as_it_was(cli, saved):
+    cli.will_edit(*saved)
+    async with Server(chat(chat_call("save", {"text": "x"})), chat("Done")) as server:
+        screen = await cli.terminal(*cli.chat(server, "--tools", "tools.py", "Hi"))
+        await screen.answer("[y/N/edit] ", "e\r")
+        await screen.answer("[y/N/edit] ", "y\r")
+        assert await screen.status() == 0
+    assert (cli.folder / "saved.txt").read_text() == "x"
+    assert said(server.requests[1])[-1] == "saved"
 
 
 async def test_keys_typed_before_the_question_do_not_answer_it(cli):
     async with Server(chat(chat_call("save", {"text": "x"})), chat("Done")) as server:
         screen = await cli.terminal(*cli.chat(server, "--tools", "tools.py", "Hi"))
         screen.type("y\r")
-        await screen.answer("[y/N] ", "n\r")
+        await screen.answer("[y/N/edit] ", "n\r")
         assert await screen.status() == 0
     assert not (cli.folder / "saved.txt").exists()
 
@@ -106,7 +147,7 @@ async def test_an_approval_shows_every_character_of_the_arguments(cli):
     replies = chat(chat_delta(reasoning="\x1b[8m[red]"), chat_call("save", {"text": text}))
     async with Server(replies) as server:
         screen = await cli.terminal(*cli.chat(server, "--tools", "tools.py", "Hi"))
-        await screen.expect("[y/N] ")
+        await screen.expect("[y/N/edit] ")
     shown, _, rest = screen.text.partition("needs your approval:\n")[2].partition("\n}\n")
     assert json.loads(shown + "}") == {"text": text}
     assert {each for each in shown if not " " <= each <= "~"} == set("üß你好\n")
@@ -120,10 +161,10 @@ async def test_a_paused_approval_is_asked_again_in_the_next_chat(cli):
         command = cli.chat(server, "--tools", "tools.py", "--session", "s.db")
         first = await cli.terminal(*command)
         await first.answer(PROMPT, "Hi\r")
-        await first.answer("[y/N] ", CTRL_D)
+        await first.answer("[y/N/edit] ", CTRL_D)
         assert await first.status() == 3
         second = await cli.terminal(*command)
-        await second.answer("[y/N] ", "y\r")
+        await second.answer("[y/N/edit] ", "y\r")
         await second.expect("Done")
     assert (cli.folder / "saved.txt").read_text() == "x"
 

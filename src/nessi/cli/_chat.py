@@ -1,26 +1,26 @@
 """Runs the loops of a chat.
 
-The main thread reads events and the keyboard, while the loop runs on nessi's own thread. So a prompt
-holds up no tool or MCP server, and a slow reader of the output trips no timeout.
+The main thread reads events and the keyboard, while the loop runs on nessi's own thread. So waiting for a
+person, or for a slow reader of the output, does not block tools and MCP servers or cause their timeouts.
 """
 
-import signal
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from types import FrameType
+from itertools import groupby
+from typing import cast
 
 import click
 
 import nessi
 from nessi.ai import Part
 
-from . import _approval, _words
+from . import _words
+from ._approval import Answerer
 from ._display import Display, JsonDisplay
 from ._plain import visible
 from ._setup import lacking_tool, mistakes
+from ._signals import ctrl_c_aborts
 from ._terminal import Terminal
 
 PAUSED, INTERRUPTED = 3, 130
@@ -35,10 +35,11 @@ class Chat:
     allowed: Sequence[str]
     as_json: bool
     is_kept: bool
+    """Whether the store outlives the command."""
 
     def send(self, parts: Sequence[Part]) -> int:
         """Answer one message, and return the exit status."""
-        if pending := nessi.wait(self.store.state()).pending:
+        if self.is_kept and (pending := nessi.wait(self.store.state()).pending):
             self.terminal.brief(f"The new message drops what was waiting: {_names(pending)}.", "yellow")
         return self._run(self.agent.run(parts, store=self.store))
 
@@ -68,7 +69,7 @@ class Chat:
     def converse(self, attachments: Sequence[Part]) -> int:
         """Take messages from the keyboard until Ctrl-D. The attachments go with the first."""
         history = [each for each in nessi.wait(self.store.messages()) if not _is_correction(each)]
-        _edit_lines([message.text for message in history if isinstance(message, nessi.UserMessage)])
+        _set_up_readline([message.text for message in history if isinstance(message, nessi.UserMessage)])
         provider = self.agent.provider
         self.terminal.note(f"{provider.name}:{provider.model}. Ctrl-C stops a reply, Ctrl-D leaves.")
         if history:
@@ -100,12 +101,14 @@ class Chat:
 
     def _run(self, loop: nessi.Loop) -> int:
         display = (JsonDisplay if self.as_json else Display)(self.terminal, self.agent)
-        status, is_pausing, broken_off = 1, False, None
-        with _ctrl_c_aborts(loop):
-            for event in _flushing(loop, self.terminal):
-                display.show(event)
-                if isinstance(event, nessi.ToolActionRequest) and not is_pausing:
-                    is_pausing = not self._answer(loop, event)
+        answerer = Answerer(loop, self.terminal, self.allowed, quiet=self.as_json)
+        status, broken_off = 1, None
+        with ctrl_c_aborts(loop):
+            for event in self._shown(loop, display):
+                if isinstance(event, nessi.ToolActionRequest):
+                    answerer.answer(event)
+                elif isinstance(event, nessi.IssueEvent):
+                    answerer.ask_again(event.issue)
                 elif isinstance(event, nessi.Retry) and not display.can_start_over:
                     broken_off = event.issue
                     loop.abort()
@@ -119,41 +122,25 @@ class Chat:
             )
         return 1 if broken_off else status
 
-    def _answer(self, loop: nessi.Loop, request: nessi.ToolActionRequest) -> bool:
-        """False if the request stays open, and the loop is to end."""
-        pattern = next((each for each in self.allowed if fnmatchcase(request.name, each)), None)
-        if request.kind != "client_tool" and pattern is not None:
-            answer = nessi.ApprovalResponse(request.call_id, True, by=f"--allow {pattern}")
-            if not self.as_json:
-                self.terminal.brief("  " * len(request.via) + _words.verdict(request.name, answer))
-            return loop.push(answer)
-        if self.terminal.can_ask:
-            previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-            try:
-                return loop.push(_approval.ask(self.terminal, request))
-            except KeyboardInterrupt:
-                loop.abort()
-                return False
-            except EOFError:
-                pass
-            finally:
-                signal.signal(signal.SIGINT, previous)
-        loop.pause()
-        return False
+    def _shown(self, loop: nessi.Loop, display: Display) -> Iterator[nessi.Event]:
+        """Show every event, and yield all but the deltas. Those that arrive together are shown in one step."""
+        for batch in loop.batches():
+            for kind, events in groupby(batch, type):
+                if kind is nessi.BlockDelta:
+                    display.show_deltas(cast("Iterator[nessi.BlockDelta]", events))
+                    continue
+                for event in events:
+                    display.show(event)
+                    yield event
+            self.terminal.flush()
 
     def _explain_pause(self, pending: Sequence[nessi.ToolActionRequest]) -> None:
-        way_on = (
+        advice = (
             "Run this command again without a prompt, in a terminal or with --allow TOOL."
             if self.is_kept
             else "Answer in a terminal, pass --allow TOOL, or keep the question for later with --session FILE."
         )
-        self.terminal.note(f"Paused: no answer for {_names(pending) or 'a tool'}. {way_on}", "yellow")
-
-
-def _flushing(loop: nessi.Loop, terminal: Terminal) -> Iterator[nessi.Event]:
-    for batch in loop.batches():
-        yield from batch
-        terminal.flush()
+        self.terminal.note(f"Paused: no answer for {_names(pending) or 'a tool'}. {advice}", "yellow")
 
 
 def _is_correction(message: nessi.Message) -> bool:
@@ -164,26 +151,7 @@ def _names(requests: Sequence[nessi.ToolActionRequest]) -> str:
     return ", ".join(request.name for request in requests)
 
 
-@contextmanager
-def _ctrl_c_aborts(loop: nessi.Loop) -> Iterator[None]:
-    """Another Ctrl-C, a second or more later, kills a process whose tool will not let go."""
-    presses: list[float] = []
-
-    def on_interrupt(number: int, frame: FrameType | None) -> None:
-        presses.append(time.monotonic())
-        if presses[-1] - presses[0] > 1:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        loop.abort()
-
-    previous = signal.signal(signal.SIGINT, on_interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-
-
-def _edit_lines(earlier: Sequence[str]) -> None:
+def _set_up_readline(earlier: Sequence[str]) -> None:
     with suppress(ImportError):  # Windows' console edits lines by itself
         import readline
 

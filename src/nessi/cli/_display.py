@@ -5,6 +5,8 @@ import itertools
 import json
 import mimetypes
 import tempfile
+from collections.abc import Iterable
+from operator import attrgetter
 
 import nessi
 
@@ -31,26 +33,29 @@ class Display:
         self._is_typed = agent.output is not None
         self._speaker: str | None = None
         self._citations: list[nessi.Citation] = []
-        self._sub_agents: dict[
-            str, tuple[str, int]
-        ] = {}  # by call: a tool's name, and a number to tell twins apart
+        self._sub_agents: dict[str, tuple[str, int]] = {}
+        """By call id: the tool's name, and a number that tells apart its runs at the same time."""
 
     @property
     def can_start_over(self) -> bool:
-        """False once a program has read part of this turn's text: it would take both attempts for one."""
+        """False once part of this turn's text is in a pipe or file, where a retry's text would be added to it."""
         return self._terminal.shows_output or not self._turn_has_text
 
-    def show(self, event: nessi.Event) -> None:
-        terminal = self._terminal
-        match event:
-            case nessi.BlockDelta(kind="text") if not self._is_typed:
-                text = self._held + event.delta
+    def show_deltas(self, deltas: Iterable[nessi.BlockDelta]) -> None:
+        for kind, group in itertools.groupby(deltas, attrgetter("kind")):
+            if kind == "text" and not self._is_typed:
+                text = self._held + "".join([each.delta for each in group])
                 self._held = "\r" if text.endswith("\r") else ""
                 self._turn_has_text = True
-                terminal.write(lines(text.removesuffix("\r")))
-            case nessi.BlockDelta():
-                if event.kind != "tool_call" and terminal.shows_notes:
-                    terminal.aside(event.delta)
+                self._terminal.write(lines(text.removesuffix("\r")))
+            elif kind != "tool_call" and self._terminal.shows_notes:
+                self._terminal.aside("".join([each.delta for each in group]))
+
+    def show(self, event: nessi.Event) -> None:
+        """Any event but a delta."""
+        match event:
+            case nessi.BlockStart() | nessi.OutputDelta():
+                pass
             case nessi.SubAgentEvent():
                 self._show_inner(event)
             case nessi.TurnStart():
@@ -61,19 +66,19 @@ class Display:
                     self._end_reply(event.message)
             case nessi.HandedOver():
                 self._speaker = event.to
-                self._show_step(event, "")
+                self._show_step(event)
             case nessi.ToolExecutionStart() | nessi.BlockEnd(block=nessi.VendorBlock()):
                 self._end_text()
-                self._show_step(event, "")
+                self._show_step(event)
             case nessi.Retry():
                 if self.can_start_over:
                     self._end_text()
-                    self._show_step(event, "")
+                    self._show_step(event)
             case nessi.LoopEnd():
                 self._show_answer(event)
                 self._end(event)
             case _:
-                self._show_step(event, "")
+                self._show_step(event)
 
     def _begin_turn(self, agent_id: str | None) -> None:
         self._turn_has_text = False
@@ -110,8 +115,8 @@ class Display:
         else:
             self._show_step(event, prefix)
 
-    def _show_step(self, event: nessi.Event, prefix: str) -> None:
-        """What looks the same for the outer loop and, after their `prefix`, for sub-agents."""
+    def _show_step(self, event: nessi.Event, prefix: str = "") -> None:
+        """Events that look the same for the outer loop and for sub-agents, whose lines start with `prefix`."""
         terminal = self._terminal
         match event:
             case nessi.ToolExecutionStart() if not self._is_plumbing(event.name):
@@ -146,7 +151,7 @@ class Display:
         self._terminal.end_line()
 
     def _note_issue(self, issue: nessi.Issue, prefix: str = "") -> None:
-        """The one that ends the loop is shown at its end, and a call's own is in its result."""
+        """Only issues that show nowhere else: not the one that ends the loop, nor one in a call's result."""
         if issue.kind in ("malformed_tool_call", "tool_historical_result_error"):
             self._terminal.brief(prefix + issue.message, "yellow")
         elif issue.reason == "corrected":
@@ -176,6 +181,9 @@ class Display:
 class JsonDisplay(Display):
     """One event a line. A failure is also told on standard error."""
 
+    def show_deltas(self, deltas: Iterable[nessi.BlockDelta]) -> None:
+        self._terminal.write(plain("\n".join(map(nessi.to_json, deltas))) + "\n")
+
     def show(self, event: nessi.Event) -> None:
         self._terminal.write(plain(nessi.to_json(event)) + "\n")
         if isinstance(event, nessi.IssueEvent):
@@ -189,7 +197,7 @@ def _indented(text: str) -> str:
 
 
 def _saved(file: nessi.File) -> str:
-    """Under a new name in the temporary folder, so that a model chooses no path and replaces no file."""
+    """Save it, and say where. The name is random, so that a model cannot choose a path or replace a file."""
     if file.url:
         return ""
     suffix = mimetypes.guess_extension(file.media_type) or ""

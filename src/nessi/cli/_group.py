@@ -1,22 +1,21 @@
-"""Finds the subcommands, and turns their failures into one line each."""
+"""Imports a subcommand when it is used, and reports each failure in one line."""
 
 import importlib
-import pkgutil
-from pathlib import Path
 
 import click
 
 from .. import NessiError
 from ._plain import plain
 
+_COMMANDS = ["chat", "log", "serve", "transcribe", "worker"]
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        modules = pkgutil.iter_modules([str(Path(__file__).parent)])
-        return [module.name for module in modules if not module.name.startswith("_")]
+        return _COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in _COMMANDS:
             return None
         command: click.Command = getattr(importlib.import_module(f".{cmd_name}", __package__), cmd_name)
         return command

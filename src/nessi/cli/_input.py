@@ -33,7 +33,8 @@ def piped_text(terminal: Terminal) -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     reminder = threading.Timer(3, terminal.note, ["Waiting for the end of standard input."])
-    reminder.start()
+    if not sys.stdin.seekable():  # only a pipe can keep us waiting
+        reminder.start()
     try:
         text = _read_text(sys.stdin.buffer, "Standard input")
     finally:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,7 +36,7 @@ api_key_option = click.option(
 
 @contextmanager
 def mistakes() -> Iterator[None]:
-    """Around calls that raise for a wrong option or file, with a message that says so."""
+    """Report a `ValueError` or `TypeError` as a mistake in an option or a file, without a traceback."""
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -46,53 +45,51 @@ def mistakes() -> Iterator[None]:
 
 @contextmanager
 def entered(manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
-    """`async with` for sync code. One task enters and leaves, as MCP's connections require."""
-    value: Future[T] = Future()
+    """`async with` for sync code. The same task enters and leaves, which anyio's cancel scopes require."""
     leave = asyncio.Event()
 
-    async def hold() -> None:
+    async def hold(value: asyncio.Future[T]) -> None:
         async with manager as held:
             value.set_result(held)
             await leave.wait()
 
-    async def enter() -> asyncio.Task[None]:
-        task = asyncio.create_task(hold())
-        outcomes: list[asyncio.Future[Any]] = [task, asyncio.wrap_future(value)]
+    async def enter() -> tuple[asyncio.Task[None], T]:
+        value = asyncio.Future[T]()
+        task = asyncio.create_task(hold(value))
+        outcomes: list[asyncio.Future[Any]] = [task, value]
         try:
             await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             task.cancel()
-            await task
-        if task.done():
-            task.result()
-        return task
+        if task.done() or task.cancelling():
+            await task  # raises
+        return task, value.result()
 
-    async def finish(task: asyncio.Task[None]) -> None:
+    async def finish() -> None:
         leave.set()
         await task
 
-    task = nessi.wait(enter())
+    task, value = nessi.wait(enter())
     try:
-        yield value.result()
+        yield value
     finally:
-        nessi.wait(finish(task))
+        nessi.wait(finish())
 
 
 def make_agent(
     spec: str | None, model: str | None, connection: dict[str, Any], settings: dict[str, Any]
 ) -> nessi.Agent:
-    """Options that are None were not given."""
+    """The agent that `spec` names, or a new one. Options that are None were not given."""
     connection, settings = _given(connection), _given(settings)
     if connection and (model or "local").partition(":")[0].strip().lower() == "local":
         raise click.UsageError(
             "--base-url and --api-key-env need the --model that is served there, such as openai_compatible:NAME."
         )
-    if spec and not model:
-        return load_agent(spec).replace(**settings)
-    provider = nessi.ai.provider(model or "local", **connection)
-    return (
-        load_agent(spec).replace(provider=provider, **settings) if spec else nessi.Agent(provider, **settings)
-    )
+    if model or not spec:
+        settings["provider"] = nessi.ai.provider(model or "local", **connection)
+    if not spec:
+        return nessi.Agent(**settings)
+    return load_agent(spec).replace(**settings) if settings else load_agent(spec)
 
 
 def tools_in(path: Path) -> list[nessi.ToolLike]:
@@ -105,9 +102,10 @@ def tools_in(path: Path) -> list[nessi.ToolLike]:
 
 
 def lacking_tool(agent: nessi.Agent, names: Sequence[str]) -> str | None:
-    """Of the calls that lead to a request, outermost first, the first for which no agent there has a tool.
+    """The name of a tool that a waiting call needs and the agent no longer has.
 
-    None also where that cannot be known: behind a resolver, or a tool that starts agents with `ctx.run`.
+    `names` are the tools that lead to the call through sub-agents, outermost first. The result is also None
+    where we cannot tell: behind a tool resolver, or a tool that starts agents with `ctx.run`.
     """
     team = [agent, *agent.members.values()]
     if not names or any(callable(each.tools) for each in team):

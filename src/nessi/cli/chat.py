@@ -1,10 +1,9 @@
 """`nessi chat`."""
 
 import math
-import signal
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 
 import click
@@ -15,6 +14,7 @@ from ._chat import Chat
 from ._input import attachment, piped_text
 from ._load import load_type
 from ._setup import EXISTING_FILE, api_key_option, entered, make_agent, mistakes, tools_in
+from ._signals import unwind_when_ended
 from ._terminal import Terminal
 
 
@@ -70,7 +70,7 @@ def chat(
         raise click.UsageError("--conversation needs --session FILE.")
     if temperature is not None and not 0 <= temperature < math.inf:  # click's range lets nan through
         raise click.UsageError("--temperature must be a number from 0 up.")
-    _unwind_when_ended()
+    unwind_when_ended()
     terminal = Terminal(as_json=as_json)
     with ExitStack() as stack:
         stack.enter_context(terminal.guarding())
@@ -81,24 +81,16 @@ def chat(
             agent = make_agent(agent_spec, model, connection, settings)
             if output is not None:
                 agent = agent.replace(output=load_type(output))
-            agent = agent.with_tools([each for path in tool_files for each in tools_in(path)])
+            if tool_files:
+                agent = agent.with_tools([each for path in tool_files for each in tools_in(path)])
             texts = [text for text in (piped_text(terminal), " ".join(prompt)) if text.strip()]
             if prompt and not texts and not attachments:
                 raise click.UsageError("The prompt is empty.")
-            stack.enter_context(entered(nessi.opened(agent)))
-            for path in mcp_files:
-                from nessi.mcp import from_config
-
-                agent = agent.with_tools(stack.enter_context(entered(from_config(path, needs_approval=True))))
             is_interactive = terminal.can_ask and not prompt
             is_resuming = not (is_interactive or texts or attachments)
             if is_resuming and not (session and session.exists()):
                 raise click.UsageError("There is no prompt, no piped text and no terminal to chat in.")
-            store: nessi.Store = nessi.MemoryStore()
-            if session:
-                from nessi.stores import SQLite
-
-                store = stack.enter_context(entered(SQLite(session))).session(conversation or "chat")
+            agent, store = stack.enter_context(entered(_opened(agent, mcp_files, session, conversation)))
         runner = Chat(agent, store, terminal, allow, as_json, is_kept=bool(session))
         if is_interactive:
             status = runner.converse(attachments)
@@ -107,8 +99,20 @@ def chat(
     sys.exit(status)
 
 
-def _unwind_when_ended() -> None:
-    """A closed window or a `kill` then stores what has arrived, and stops the MCP servers."""
-    for number in signal.Signals:
-        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+@asynccontextmanager
+async def _opened(
+    agent: nessi.Agent, mcp_files: Sequence[Path], session: Path | None, conversation: str | None
+) -> AsyncIterator[tuple[nessi.Agent, nessi.Store]]:
+    """The agent with all its MCP servers running, and the conversation's store."""
+    async with nessi.opened(agent), AsyncExitStack() as stack:
+        for path in mcp_files:
+            from nessi.mcp import from_config
+
+            agent = agent.with_tools(await stack.enter_async_context(from_config(path, needs_approval=True)))
+        if session:
+            from nessi.stores import SQLite
+
+            database = await stack.enter_async_context(SQLite(session))
+            yield agent, database.session(conversation or "chat")
+        else:
+            yield agent, nessi.MemoryStore()
