@@ -54,7 +54,7 @@ class ToolStep:
 Step: TypeAlias = LoopStep | RequestStep | ToolStep
 Observer: TypeAlias = Callable[[Step], AbstractContextManager[object]]
 
-_observers: list[Observer] = []
+observers: list[Observer] = []
 _unobserved = nullcontext()
 
 
@@ -64,17 +64,17 @@ def observe(observer: Observer) -> Callable[[], None]:
     It is entered and left in the task that does the step, whose outcome is filled in before it is left.
     It must not raise, nor swallow what passes through it.
     """
-    _observers.append(observer)
-    return lambda: _observers.remove(observer)
+    observers.append(observer)
+    return lambda: observers.remove(observer)
 
 
 def observed(step: Step) -> AbstractContextManager[None]:
-    return _observed(step) if _observers else _unobserved
+    return _observed(step) if observers else _unobserved
 
 
 @contextmanager
 def _observed(step: Step) -> Iterator[None]:
     with ExitStack() as stack:
-        for observer in _observers.copy():
+        for observer in observers.copy():
             stack.enter_context(observer(step))
         yield

@@ -89,7 +89,7 @@ class Asked(_Record, tag="asked"):
     """0 for what a call needs before it starts; a running tool's questions count from 1."""
     request: ToolActionRequest
     middleware: int = 0
-    """For a client tool: how many `call` hooks its result must pass."""
+    """How many hooks its answer must pass: `call` for a client's result, `input` for an approver's words."""
     parameters: dict[str, Any] | None = None
     """For an approval: the tool's JSON Schema, unless it is large. `store.push` checks edited arguments with it."""
 

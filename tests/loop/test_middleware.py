@@ -150,7 +150,7 @@ async def test_hooks_nest_outermost_first_and_a_request_hook_leaves_the_store():
         nessi.MemoryStore([UserMessage("Old " * 50), AssistantMessage([Text("Ok")])]),
     )
     end = await agent.run("Go", store=store)
-    assert (end.text, order[2:]) == ("!ba", ["request a", "request b", "reply b", "reply a"])
+    assert (end.text, order) == ("!ba", ["request a", "request b", "reply b", "reply a"] * 2)
     assert [[each.text for each in request.messages[-2:]] for request in agent.provider.requests] == [
         ["a", "b"]
     ] * 2
@@ -215,3 +215,183 @@ async def test_nothing_passes_a_hook_that_hangs_or_returns_nothing(hook, trouble
     events = await collect(loop := agent.run(SECRET if hook == "input" else "Go", store=store))
     assert events[-1].reason == ("aborted" if trouble == "hangs" else "stop" if hook == "call" else "error")
     assert SECRET not in nessi.to_json(events) + str(store.rows)
+
+
+# What a tool says before its result
+
+
+@nessi.tool(idempotent=True)
+async def talkative(ctx: nessi.ToolContext) -> str:
+    ctx.progress({"card": SECRET})
+    await ctx.request_approval(f"Charge {SECRET}?")
+    ctx.progress(2)
+    await ctx.request_client_tool("show", {"card": SECRET})
+    ctx.progress(3)
+    return SECRET
+
+
+def talkative_in_a_thread(ctx: nessi.ToolContext) -> str:
+    return nessi.wait(talkative(ctx))
+
+
+async def talk(*middleware, tool=talkative):
+    """What the reader got of the tool's progress and questions, and the log."""
+    store, said = ListStore(), []
+    tools = [nessi.tool(tool, name="talk")]
+    loop = agent_of(call("talk"), "Done.", tools=tools, middleware=middleware).run("Go", store=store)
+    async for event in loop:
+        if event.type == "tool_progress":
+            said.append(event.data)
+        elif event.type == "tool_action_request":
+            said.append(event.message or event.args)
+            is_client = event.kind == "client_tool"
+            loop.push((nessi.ToolResult if is_client else nessi.ApprovalResponse)(event.call_id, True))
+    return said, store
+
+
+class RedactEvents(Redact):
+    async def tool_event(self, ctx, event):
+        await asyncio.sleep(0)
+        return clean(event)
+
+
+@pytest.mark.parametrize("tool", [talkative, talkative_in_a_thread])
+async def test_progress_and_questions_pass_tool_event_in_order(tool):
+    said, store = await talk(RedactEvents(), tool=tool)
+    assert said == [{"card": "****"}, "Charge ****?", 2, {"card": "****"}, 3]
+    assert SECRET not in str(store.rows)
+
+
+class InPlace(nessi.Middleware):
+    async def call(self, ctx, call, next):
+        result = await next()
+        if call.name == "talk" and not isinstance(result, bool):
+            result.update(card="****") if isinstance(result, dict) else (result := clean(result))
+        return result
+
+
+class Nested(nessi.Middleware):
+    def call(self, ctx, call, next):
+        async def run():
+            return clean(await next())
+
+        return run()
+
+
+def without_source():
+    scope = {"nessi": nessi, "clean": clean}
+    exec("class M(nessi.Middleware):\n async def call(s, c, k, n): return clean(await n())", scope)
+    return scope["M"]()
+
+
+@pytest.mark.parametrize("redactor", [Redact(), InPlace(), Nested(), without_source()])
+async def test_a_redactor_with_only_call_leaks_nothing_through_progress_or_questions(redactor):
+    said, store = await talk(redactor)
+    assert said == ["[withheld]", "Charge ****?", "[withheld]", {"card": "****"}, "[withheld]"]
+    assert SECRET not in str(store.rows)
+
+
+async def test_a_timer_leaves_progress_and_questions_alone():
+    timed = []
+
+    class Timer(nessi.Middleware):
+        async def call(self, ctx, call, next):
+            result = await next()
+            timed.append(call.name)
+            return result
+
+    class Allowed(nessi.Middleware):
+        async def call(self, ctx, call, run):
+            try:
+                if call.name != "rm":
+                    return await run()
+                raise nessi.Blocked("No.")
+            finally:
+                timed.append(call.name)
+
+    said, _ = await talk(Timer(), Allowed())
+    assert said == [{"card": SECRET}, f"Charge {SECRET}?", 2, {"card": SECRET}, 3]
+    assert timed == ["show", "show", "talk", "talk"]  # the client's answer, and the tool
+
+
+async def test_a_cache_does_not_take_a_question_for_the_result():
+    class Cache(nessi.Middleware):
+        def __init__(self):
+            self.known = {}
+
+        async def call(self, ctx, call, next):
+            if (key := nessi.to_json([call.name, call.args])) not in self.known:
+                self.known[key] = await next()
+            return self.known[key]
+
+    agent, store = agent_of(call("talkative"), tools=[talkative], middleware=[Cache()]), ListStore()
+    [request] = (await agent.run("Go", store=store)).pending
+    await store.push(nessi.ApprovalResponse(request.call_id, True))
+    assert [each.name for each in (await agent.run(store=store)).pending] == ["show"]
+
+
+@pytest.mark.parametrize(
+    "trouble", [nessi.Blocked("No."), ValueError(SECRET), asyncio.CancelledError(), None]
+)
+async def test_nothing_passes_a_tool_event_hook_that_fails(trouble):
+    class Failing(nessi.Middleware):
+        def tool_event(self, ctx, event):
+            if trouble:
+                raise trouble
+
+    said, store = await talk(Failing())
+    assert (said, await results(store), SECRET in str(store.rows)) == ([], {"c1": "tool_error"}, False)
+
+
+# Other ways in
+
+
+@pytest.mark.parametrize("through", ["loop", "store"])
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_an_approvers_words_pass_input(through, is_nested):
+    @nessi.tool(needs_approval=True)
+    async def note(text: str) -> str:
+        return text
+
+    calls = [call("note", id, text="Hi") for id in "ab"]
+    agent, store = (
+        agent_of(calls, "Done.", tools=[note], middleware=[Redact()], agent_id="clerk"),
+        ListStore(),
+    )
+    if is_nested:
+        agent = agent_of(call("clerk", task="Go"), "Done.", tools=[agent.as_tool()])
+
+    async def answer(*answers):
+        loop = agent.run(store=store)
+        for each in answers:
+            loop.push(each) if through == "loop" else await store.push(each)
+        return [each.call_id for each in (await loop).pending]
+
+    await agent.run("Go", store=store)
+    denial = nessi.ApprovalResponse("a", False, f"Not {SECRET}")
+    assert await answer(denial, nessi.ApprovalResponse("b", True, args={"text": SECRET})) == ["b"]
+    assert await answer(nessi.ApprovalResponse("b", True, args={"text": 'A "word"'})) == []
+    trail = [(each.answer.reason, each.answer.args) for each in await store.approvals()]
+    assert trail == [("Not ****", None), (None, {"text": 'A "word"'})] and SECRET not in str(store.rows)
+
+
+async def test_an_abort_stores_no_approvers_words_that_middleware_has_not_seen():
+    pay = nessi.tool(lambda to="": None, name="pay", needs_approval=True)
+    agent, store = (
+        agent_of([call("pay", "a"), call("pay", "b")], tools=[pay], middleware=[Redact()]),
+        ListStore(),
+    )
+    await agent.run("Go", store=store)
+    await store.push(nessi.ApprovalResponse("a", False, SECRET))
+    await store.push(nessi.ApprovalResponse("b", True, args={"to": SECRET}))
+    await store.abort()
+    assert (await results(store), SECRET in str(store.rows)) == ({"a": "denied", "b": "not_run"}, False)
+
+
+@pytest.mark.parametrize(("middleware", "summary"), [(Redact(), "It is ****"), (Guard(), None)])
+async def test_a_summary_passes_reply(middleware, summary, steps):
+    store = nessi.MemoryStore([UserMessage("Old " * 50), AssistantMessage([Text("Ok")])])
+    agent = agent_of(f"It is {SECRET}", "Done.", middleware=[middleware], compact_at=lambda ctx: True)
+    events = await collect(agent.run("Go", store=store))
+    assert [each.summary for each in events if each.type == "compaction_end"] == [summary]
+    assert events[-1].text == "Done." and SECRET not in nessi.to_json([events, steps[0], await store.load(0)])

@@ -121,6 +121,7 @@ async def effect(ctx: nessi.ToolContext[World]) -> str:
     if any(key == ctx.idempotency_key for key, _ in world.starts):
         world.faults.append(f"{ctx.call_id} started twice")
     world.starts.append((ctx.idempotency_key, len(world.rows)))
+    ctx.progress(f"busy with {CARD}")
     await world.dawdle()
     return f"done with {CARD}"
 
@@ -133,7 +134,7 @@ async def pay(euros: int, note: str, ctx: nessi.ToolContext[World]) -> str:
 
 @nessi.tool(idempotent=True, parallel=True)
 async def ask(ctx: nessi.ToolContext[World]) -> bool:
-    return await ctx.request_approval("Go on?")
+    return await ctx.request_approval(f"Go on with {CARD}?")
 
 
 async def failing(ctx: nessi.ToolContext[World]) -> None:
@@ -235,7 +236,16 @@ class Redact(nessi.Middleware):
         return without(CARD, result)
 
 
+class RedactEvents(Redact):
+    async def tool_event(self, ctx, event):
+        await self.trouble(ctx.deps)
+        return without(CARD, event)
+
+
 class RedactPin(nessi.Middleware):
+    def input(self, ctx, message):
+        return without(PIN, message)
+
     async def call(self, ctx, call, next):
         return without(PIN, await next())
 
@@ -312,7 +322,8 @@ def tree(world, provider_of):
         agent = agent.replace(tools=[], team=[])
     if world.has_output:
         agent = agent.replace(output=Total, check=check)
-    return agent.replace(middleware=[Redact()]) if world.has_middleware else agent
+    redactor = world.random.choice([Redact, RedactEvents])()
+    return agent.replace(middleware=[redactor]) if world.has_middleware else agent
 
 
 # The application
@@ -322,9 +333,12 @@ def answers(world, request):
     if request.kind == "client_tool":
         return [nessi.ToolResult(request.call_id, f"{CARD} {PIN if request.via else ''}")]
     yes = partial(nessi.ApprovalResponse, request.call_id, True)
-    no = nessi.ApprovalResponse(request.call_id, False)
+    no = nessi.ApprovalResponse(request.call_id, False, f"Not {CARD} {PIN if request.via else ''}")
     edit = yes(args={"euros": 120, "note": ""})
-    edits = [[edit], [yes(args={"euros": "lots"}), edit], [edit, yes()]] if request.kind == "approval" else []
+    invalid = yes(args={"euros": "lots"}), yes(args={"euros": 1, "note": CARD})
+    edits = (
+        [[edit], [world.random.choice(invalid), edit], [edit, yes()]] if request.kind == "approval" else []
+    )
     return world.random.choice([[yes()], [yes(), yes()], [no], [no, yes()], *edits])
 
 

@@ -240,9 +240,8 @@ class Calls:
     def _asked(self, open_call: OpenCall, position: int, request: ToolActionRequest) -> Asked:
         """With what a process that lacks the agent must know to take an answer."""
         record = Asked(open_call.call.id, position, request)
-        if request.kind == "client_tool":
-            record.middleware = len(self._speaker.hooks.call)
-        elif request.kind == "approval":
+        record.middleware = self._speaker.hooks.on_answer(is_result=request.kind == "client_tool")
+        if request.kind == "approval":
             schema = self._tools.by_name[request.name].spec.parameters
             record.parameters = dict(schema) if len(encode(schema)) <= _STORED_SCHEMA_BYTES else None
         return record

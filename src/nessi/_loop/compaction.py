@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from .._base.callbacks import settled
 from .._base.json import scrub
+from .._errors import Blocked
 from .._events import CompactionEnd, CompactionStart
 from .._log.journal import Journal
 from .._log.view import View
@@ -14,6 +15,7 @@ from ..ai import Completion, NessiError, Provider, ProviderError, Request, Usage
 from ..ai._for_loops import is_refusal
 from ..records import Compacted
 from .control import Control
+from .hooks import vetted_reply
 from .reporter import Reporter
 from .requests import Exchange, Requests
 from .settings import CompactionContext, Compactor
@@ -101,7 +103,14 @@ class Compaction:
         if exchange.failure:
             raise ProviderError(exchange.failure)
         assert exchange.completion
-        return replace(exchange.completion, usage=exchange.usage or Usage())
+        completion = replace(exchange.completion, usage=exchange.usage or Usage())
+        if not speaker.hooks.reply:
+            return completion
+        try:
+            message = await vetted_reply(speaker.hooks, speaker.context(), completion.message, set())
+        except Blocked as error:  # to end the loop would end every later one that needs the summary
+            raise ProviderError(f"The summary was blocked. {error}", reason="unusable_summary") from None
+        return replace(completion, message=message, refusal=None, issues=())
 
     async def _propose(
         self, compactor: Compactor, context: CompactionContext[object], view: View, record: Compacted

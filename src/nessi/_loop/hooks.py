@@ -14,6 +14,8 @@ from .._base.ids import new_id
 from .._base.json import copy_json, decode, encode, to_json
 from .._context import LoopContext
 from .._errors import Blocked, ToolError, logger
+from .._events import Answer, ApprovalResponse
+from .._log.calls import OpenCall
 from .._middleware import Middleware
 from .._tools.definition import Toolset
 from .._tools.invoke import crashed
@@ -29,7 +31,6 @@ from ..ai import (
     Issue,
     IssueEvent,
     NessiError,
-    Request,
     Retry,
     StreamEvent,
     ToolCall,
@@ -40,8 +41,9 @@ from ..ai import (
 from ..ai._for_loops import REJECTED_CALL, Scope
 from .input import checked_input
 
-T = TypeVar("T", UserMessage, Request, AssistantMessage)
+T = TypeVar("T")
 R = TypeVar("R")
+WITHHELD = "[withheld]"
 _GRACE_SECONDS = 5
 Hook: TypeAlias = Callable[..., Any]
 
@@ -58,8 +60,22 @@ class Hooks:
         return Hooks([*self.middleware, *inner.middleware]) if inner.middleware else self
 
     def _overridden(self, name: str) -> list[Hook]:
-        hooks = (getattr(each, name) for each in self.middleware)
-        return [hook for hook in hooks if getattr(hook, "__func__", None) is not getattr(Middleware, name)]
+        return [getattr(each, name) for each in self.middleware if overrides(each, name)]
+
+    def on_answer(self, *, is_result: bool) -> int:
+        """How many of them look at a client's result, or else at an approver's words."""
+        return len(self.call if is_result else self.input)
+
+
+def overrides(middleware: Middleware[Any], name: str) -> bool:
+    return getattr(getattr(middleware, name), "__func__", None) is not getattr(Middleware, name)
+
+
+def is_hook_failure(error: BaseException) -> bool:
+    """A `CancelledError` is one too, unless it is this task that is being cancelled."""
+    if isinstance(error, asyncio.CancelledError):
+        return not ((task := asyncio.current_task()) and task.cancelling())
+    return isinstance(error, Exception)
 
 
 NO_HOOKS = Hooks(())
@@ -86,6 +102,52 @@ async def passed_through(hooks: Sequence[Hook], ctx: LoopContext[Any], value: T)
 
 async def vetted_input(hooks: Hooks, ctx: LoopContext[Any], message: UserMessage) -> UserMessage:
     return checked_input(await passed_through(hooks.input, ctx, detached(message)))
+
+
+def hooks_needed(open_call: OpenCall, answer: Answer) -> int:
+    """How many hooks must see this answer before it is stored, as noted when it was asked for."""
+    if isinstance(answer, ApprovalResponse) and not (answer.reason or answer.args):
+        return 0
+    asked = open_call.asked.values()
+    return max((each.middleware for each in asked if each.request.call_id == answer.call_id), default=0)
+
+
+async def vetted_approval(
+    hooks: Hooks, ctx: LoopContext[Any], call: ToolCall, answer: ApprovalResponse
+) -> ApprovalResponse | Outcome:
+    """An approver's words are input too. Edited arguments from which the hooks take something are refused.
+
+    Those are not stored in a changed form, since the tool would then run with what nobody has approved.
+    """
+
+    async def vetted(text: str) -> str | None:
+        try:
+            return (await vetted_input(hooks, ctx, UserMessage(text))).text
+        except BaseException as error:  # which must not cost the answer, or keep it waiting for ever
+            if not is_hook_failure(error):
+                raise
+            if not isinstance(error, Blocked):
+                logger.exception("The middleware failed on an answer to %s.", call.name)
+            return None
+
+    edits = [value for name, value in (answer.args or {}).items() if value != call.args.get(name)]
+    typed = "\n".join([*(answer.args or {}).keys() - call.args.keys(), *_texts(edits)]).strip()
+    if typed and typed not in (await vetted(typed) or ""):
+        if answer.approved:
+            return failure(call, "invalid_arguments", "The middleware does not let them pass.")
+        answer = replace(answer, args=None)
+    if answer.reason and answer.reason.strip():
+        answer = replace(answer, reason=await vetted(answer.reason) or WITHHELD)
+    return answer
+
+
+def _texts(data: object) -> Iterator[str]:
+    """The keys and values in JSON data as they were typed, without JSON's escapes."""
+    if isinstance(data, dict | list | tuple):
+        for each in data.items() if isinstance(data, dict) else data:
+            yield from _texts(each)
+    else:
+        yield result_text(data)
 
 
 async def vetted_reply(
@@ -172,8 +234,8 @@ async def around_call(
         result, files = normalise(_with_files(value, attached) if attached else value)
     except ToolError as error:
         return crashed(call, error)
-    except (Exception, asyncio.CancelledError) as error:
-        if (task := asyncio.current_task()) and task.cancelling() and not isinstance(error, Exception):
+    except BaseException as error:
+        if not is_hook_failure(error):
             raise
         fate = "The tool was not run." if reached < len(hooks.call) else "The tool ran, or may have."
         if isinstance(error, Blocked):

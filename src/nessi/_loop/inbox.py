@@ -19,12 +19,10 @@ from .._tools.results import Outcome, abandoned
 from ..ai import Issue, ToolCall, ToolResultMessage, UserMessage
 from ..records import Answered, CallFinished, Steered
 from .control import Control, Refused
-from .hooks import around_call, vetted_input, within_grace
+from .hooks import WITHHELD, around_call, hooks_needed, vetted_approval, vetted_input, within_grace
 from .reporter import Reporter
 from .settings import Steering
 from .speaker import Speaker, Team
-
-WITHHELD = "[withheld]"
 
 
 class Inbox:
@@ -88,9 +86,7 @@ class Inbox:
                 speaker, tool = asker, asker.tools.by_name.get(open_call.call.name)
             elif path:
                 is_result = isinstance(answer, ToolResult)
-                lacks_hooks = is_result and any(
-                    each.middleware > len(speaker.hooks.call) for each in open_call.asked.values()
-                )
+                lacks_hooks = hooks_needed(open_call, answer) > speaker.hooks.on_answer(is_result=is_result)
                 is_edit = getattr(answer, "args", None) is not None
                 if not is_last and (
                     lacks_hooks or is_edit or any(each.call_id == answer.call_id for each in held)
@@ -98,11 +94,18 @@ class Inbox:
                     held.append(answer)
                     return None
                 if lacks_hooks:
-                    text = "The loop ended before the sub-agent's middleware saw this result. Push it again."
+                    text = "The loop ended before the sub-agent's middleware saw this answer. Push it again."
                     return replace(unmatched(answer), message=text)
             if isinstance(answer, ToolResult):
                 answer = await self._vetted_result(speaker, open_call, answer)
-            elif tool and answer.approved and answer.args is not None:
+            elif speaker.hooks.input and (answer.reason or answer.args):
+                vetted = await self._reporter.consult_hooks(
+                    vetted_approval, speaker.hooks, speaker.context(), open_call.call, answer
+                )
+                if isinstance(vetted, Outcome):
+                    return invalid_edit(vetted)
+                answer = vetted
+            if tool and not isinstance(answer, ToolResult) and answer.approved and answer.args is not None:
                 checked = check_arguments(tool, replace(open_call.call, args=answer.args))
                 if isinstance(checked, Outcome):
                     return invalid_edit(checked)

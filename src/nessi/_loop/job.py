@@ -1,24 +1,27 @@
 """A running tool, in a task of its own. It writes nothing: the loop stores its questions and its outcome."""
 
 import asyncio
-import hashlib
-import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from .._base.checks import refuse_unknown
-from .._base.json import encode, scrub
-from .._base.sync import call_on
+from .._base.json import scrub
+from .._base.sync import call_on, finished
 from .._context import Question, ToolContext
+from .._errors import ToolError
 from .._events import Answer, LoopEnd, ToolActionRequest, ToolProgress
 from .._log.calls import OpenCall
 from .._log.journal import Journal
-from .._observe import ToolStep, observed
+from .._middleware import Middleware
+from .._observe import ToolStep, observed, observers
 from .._tools.definition import AnyTool
 from .._tools.invoke import call_tool, crashed, returned
 from .._tools.results import Outcome, failure
@@ -29,8 +32,10 @@ from .input import checked_input
 from .reporter import Reporter
 from .settings import LoopOptions, Settings, checked_options
 from .speaker import Speaker
-from .subagents import SubAgents
+from .subagents import SubAgents, fingerprint
+from .tool_events import guards_among, vetted_event
 
+T = TypeVar("T")
 _BUFFERED_PROGRESS = 10_000
 
 inside_tool = ContextVar("inside_tool", default=False)
@@ -45,6 +50,17 @@ class OpenQuestion:
 
 
 class Job:
+    # Most tools never change these, so a job pays nothing to set them.
+    outcome: Outcome | None = None
+    sub_agents: SubAgents | None = None
+    _context: ToolContext[Any] | None = None
+    _is_muted = False
+    _last_position = 0
+    _deadline: asyncio.Timeout | None = None
+    _time_left: float | None = None
+    _vetting: asyncio.Task[None] | None = None
+    """Takes the progress in `_unvetted` through the middleware."""
+
     def __init__(
         self,
         tool: AnyTool,
@@ -56,28 +72,22 @@ class Job:
         reporter: Reporter,
     ) -> None:
         self.tool = tool
-        self.outcome: Outcome | None = None
-        self.questions: deque[OpenQuestion] = deque()
-        self.sub_agents: SubAgents | None = None
+        self.questions: list[OpenQuestion] = []
         self._call = open_call.to_run
         self._speaker = speaker
         self._journal = journal
         self._control = control
         self._reporter = reporter
-        self._is_muted = False
-        self._positions = itertools.count(1)
-        self._deadline: asyncio.Timeout | None = None
-        self._time_left: float | None = None
-        self._context: ToolContext[Any] | None = None
         if not tool.signature or tool.signature.context_parameter:
-            self._context = tool_context(open_call, speaker.options, reporter.loop_id)
-            self._context.on_run = self._run
-            self._context.on_progress, self._context.on_question = self._progress, self._ask
-        self.task = asyncio.create_task(self._work(args), name=f"nessi-{tool.name}")
+            self._context = context = tool_context(open_call, speaker.options, reporter.loop_id)
+            context.on_progress = self._progress
+            context.on_question = partial(self._at_home, self._ask)
+            context.on_run = partial(self._at_home, self._run)
+        self.task = asyncio.get_running_loop().create_task(self._work(args), name=f"nessi-{tool.name}")
 
     @property
     def can_be_left(self) -> bool:
-        """For a pause: it waits for an answer, and may be started again."""
+        """Whether the loop can pause without it: it only waits for answers, and may be started again."""
         parked = self.sub_agents.are_parked if self.sub_agents else None
         waits = bool(self.questions or parked) and parked is not False
         waits = waits and all(question.is_shown for question in self.questions)
@@ -96,18 +106,16 @@ class Job:
         if self._context:
             self._context.cancelled.set()
         self.task.cancel()
-        self._drop_questions()
+        while self.questions:
+            self.questions.pop().answer.cancel()
 
     def mute(self) -> None:
         """Its call has had its end event, so nothing more of it may reach the reader."""
         self._is_muted = True
         if self.sub_agents:
             self.sub_agents.relay.closed = True
-        self._drop_questions()
-
-    def _drop_questions(self) -> None:
         while self.questions:
-            self.questions.popleft().answer.cancel()
+            self.questions.pop().answer.cancel()
 
     def set_clock(self, *, running: bool) -> None:
         """Waiting for a person does not count against the timeout."""
@@ -124,19 +132,29 @@ class Job:
     async def _work(self, args: dict[str, Any]) -> None:
         inside_tool.set(True)
         try:
-            with observed(step := ToolStep(self.tool.spec, self._call)):
-                if (hooks := self._speaker.hooks).call:
-                    run = partial(self._execute, args)
-                    self.outcome = await around_call(hooks, self._speaker.context(), self._call, run)
-                else:
-                    self.outcome = await self._execute(args)
-                step.result, step.issue = self.outcome.message, self.outcome.issue
+            if observers:
+                with observed(step := ToolStep(self.tool.spec, self._call)):
+                    self.outcome = await self._start(args)
+                    step.result, step.issue = self.outcome.message, self.outcome.issue
+            else:
+                self.outcome = await self._start(args)
+            if self._vetting and not (self._context and self._context.cancelled):
+                await self._vetting  # progress comes before the result
         finally:
             try:
+                if self._vetting:
+                    self._vetting.cancel()
                 if self.sub_agents:
                     await self.sub_agents.close()
+                if self._vetting:
+                    await finished([self._vetting])
             finally:
                 self._control.notify()
+
+    def _start(self, args: dict[str, Any]) -> Coroutine[Any, Any, Outcome]:
+        if (hooks := self._speaker.hooks).call:
+            return around_call(hooks, self._speaker.context(), self._call, partial(self._execute, args))
+        return self._execute(args)
 
     async def _execute(self, args: dict[str, Any]) -> Outcome:
         tool, call, context = self.tool, self._call, self._context
@@ -159,15 +177,22 @@ class Job:
             self._deadline = None
         return await returned(tool, call, args, output, self._reporter.loop_id)
 
-    # A tool may call these from any thread.
+    # What the tool does through its context, from any thread.
+
+    async def _at_home(self, method: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
+        """Runs it on the job's event loop."""
+        if (home := self.task.get_loop()) is asyncio.get_running_loop():
+            return await method(*args)
+        if home.is_closed():
+            self._require_running()
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(method(*args), home))
+
+    def _require_running(self) -> None:
+        if self.outcome or self.task.done() or (self._context and self._context.cancelled):
+            raise RuntimeError("A question can be asked, and a sub-agent run, only while its tool runs.")
 
     async def _run(self, agent: object, input: Any, options: Mapping[str, object]) -> LoopEnd:
-        if (home := self.task.get_loop()) is not asyncio.get_running_loop():
-            return await asyncio.wrap_future(
-                asyncio.run_coroutine_threadsafe(self._run(agent, input, options), home)
-            )
-        if self.outcome or self.task.done() or (self._context and self._context.cancelled):
-            raise RuntimeError("A sub-agent can be run only while its tool runs.")
+        self._require_running()
         if not isinstance(agent, Settings):
             raise TypeError(f"ctx.run() takes an Agent, not {type(agent).__name__}.")
         refuse_unknown("ctx.run()", options, {"output", "check", "output_retries", "tool_choice"})
@@ -176,40 +201,68 @@ class Job:
         )
         return await self.sub_agents.run(agent, checked_input(input), checked_options(agent, options))
 
-    def _progress(self, data: object) -> None:
-        reporter = self._reporter
-        try:
-            data = normalise(data)[0]
-        except NotJson as error:  # which must not stop the tool halfway
-            data = f"This progress cannot be shown: {error}."
-        event = ToolProgress(self._call.id, self._call.name, data, **reporter.scope)
-
-        def send() -> None:
-            if not (self.task.done() or self._is_muted) and reporter.channel.backlog < _BUFFERED_PROGRESS:
-                reporter.emit(event)
-
-        call_on(self.task.get_loop(), send)
-
     async def _ask(self, question: Question) -> Answer:
-        if self.task.done() or (self._context and self._context.cancelled):
-            raise RuntimeError("A question can be asked only while its tool runs.")
-        call, position = self._call, next(self._positions)
-        name = question.name or call.name
-        args = normalise(call.args if question.args is None else question.args)[0]
-        message = question.message and scrub(question.message)
-        # The id depends on the wording, so that a restarted tool is never given the answer to another question.
-        wording = hashlib.sha256(encode((question.kind, name, args, message))).hexdigest()[:12]
-        call_id = f"{call.id}_q{position}_{wording}"
-        approver = self.tool.approver if question.kind == "custom_approval" else None
-        asked = OpenQuestion(
-            position, self._reporter.request(question.kind, call_id, name, args, message, approver)
+        self._require_running()
+        position = self._last_position = self._last_position + 1
+        call, kind = self._call, question.kind
+        request = self._reporter.request(
+            kind,
+            f"{call.id}_q{position}",
+            question.name or call.name,
+            normalise(call.args if question.args is None else question.args)[0],
+            question.message and scrub(question.message),
+            self.tool.approver if kind == "custom_approval" else None,
         )
+        if self._guards:
+            if self._vetting:
+                await asyncio.wait([self._vetting])  # earlier progress comes first
+            request = await vetted_event(self._guards, self._speaker.context(), call, request)
+            self._require_running()
+        # The id depends on the wording, so that a restarted tool is never given the answer to another question.
+        wording = fingerprint(kind, request.name, request.args, request.message)
+        asked = OpenQuestion(position, replace(request, call_id=f"{request.call_id}_{wording}"))
         self.questions.append(asked)
         self._control.notify()
         try:
             return await asyncio.wrap_future(asked.answer)
         finally:
             self._control.notify()
+
+    def _progress(self, data: object) -> None:
+        try:
+            data = normalise(data)[0]
+        except NotJson as error:  # which must not stop the tool halfway
+            data = f"This progress cannot be shown: {error}."
+        event = ToolProgress(self._call.id, self._call.name, data, **self._reporter.scope)
+        call_on(self.task.get_loop(), partial(self._take_progress, event))
+
+    def _take_progress(self, event: ToolProgress) -> None:
+        if self.outcome or self.task.done():
+            return
+        if not self._guards:
+            self._show(event)
+        elif len(self._unvetted) < _BUFFERED_PROGRESS:
+            self._unvetted.append(event)
+            if not self._vetting or self._vetting.done():
+                self._vetting = asyncio.create_task(self._vet_progress(), name="nessi-progress")
+
+    async def _vet_progress(self) -> None:
+        context = self._speaker.context()
+        while self._unvetted:
+            with suppress(ToolError):
+                self._show(await vetted_event(self._guards, context, self._call, self._unvetted.popleft()))
+
+    def _show(self, event: ToolProgress) -> None:
+        if not self._is_muted and self._reporter.channel.backlog < _BUFFERED_PROGRESS:
+            self._reporter.emit(event)
+
+    @cached_property
+    def _guards(self) -> list[Middleware[Any]]:
+        return guards_among(self._speaker.hooks.middleware)
+
+    @cached_property
+    def _unvetted(self) -> deque[ToolProgress]:
+        return deque()
 
 
 def tool_context(open_call: OpenCall, options: LoopOptions, loop_id: str) -> ToolContext[Any]:

@@ -12,6 +12,8 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Literal, TypeAlias
 
+from msgspec.structs import replace
+
 from .._base.ids import new_id
 from .._base.json import encode, scrub
 from .._errors import SessionBusy, StoreConflict
@@ -24,7 +26,8 @@ from .._log.mailbox import INBOX, LocalMailbox, Mailbox, Order, answer_id, order
 from .._log.store import Store
 from ..records import Answered, LoopEnded, Nested
 from .desk import Desk, serving
-from .inbox import WITHHELD, closing_records
+from .hooks import WITHHELD, hooks_needed
+from .inbox import closing_records
 from .input import checked_answer
 
 _Stop: TypeAlias = Literal["pause", "abort"]
@@ -181,7 +184,7 @@ class Sender:
             if not is_waiting:  # the loop has refused the edit
                 return False
             if not is_running:
-                if _needs_hooks(found[1]):
+                if hooks_needed(found[1], answer):
                     return True
                 with suppress(SessionBusy, StoreConflict):
                     async with self._store._alone(briefly=True):
@@ -193,11 +196,16 @@ class Sender:
         return True
 
     async def _store_answer(self, order: Order) -> None:
-        """Of a result that middleware has not seen, the log learns only that it came."""
+        """Of an answer that middleware has not seen, the log learns only that it came."""
         conversation, answer = self._journal.conversation, order.answer
         if answer and (found := conversation.request_for(answer)):
-            if isinstance(answer, ToolResult) and _needs_hooks(found[1]):
-                answer = ToolResult(answer.call_id, WITHHELD, answer.is_error)
+            if hooks_needed(found[1], answer):
+                if isinstance(answer, ToolResult):
+                    answer = ToolResult(answer.call_id, WITHHELD, answer.is_error)
+                elif answer.approved and answer.args:
+                    return  # without its edit, it would approve something else
+                else:
+                    answer = replace(answer, reason=answer.reason and WITHHELD, args=None)
             # Any record makes a loop count as running, so its end is repeated.
             was = conversation.latest.reason if conversation.latest else None
             ends = [LoopEnded("cancelled" if was == "aborted" else was)] if was else []
@@ -329,10 +337,6 @@ async def released(store: Store) -> None:
 def _goes_on(loop: LoopState) -> bool:
     """It runs, or was paused, cancelled or cut off."""
     return not loop.final and loop.reason in (None, "paused", "aborted")
-
-
-def _needs_hooks(call: OpenCall) -> bool:
-    return any(each.middleware for each in call.asked.values() if each.request.kind == "client_tool")
 
 
 def _problems_with_edit(call: OpenCall, answer: Answer) -> str:

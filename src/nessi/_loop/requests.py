@@ -117,7 +117,7 @@ class Requests:
         request = await self._vetted(speaker, request)
         with observed(step := RequestStep(provider, request)):
             await self._make(step, provider.send, request, Outlet(purse=self._purse), exchange)
-            step.message = exchange.message
+            step.message = None if speaker.hooks.reply else exchange.message  # they have yet to see it
 
     def _show(self, events: list[StreamEvent]) -> Awaitable[None] | None:
         channel, output = self._reporter.channel, self._output

@@ -134,7 +134,7 @@ class SubAgents:
         if len(self._reporter.via) >= MAX_DEPTH:
             raise ToolError(f"Sub-agents can be nested only {MAX_DEPTH} deep. Do this task yourself.")
         # Found by its task, since runs that go side by side may begin in another order after a restart.
-        wording = hashlib.sha256(encode((agent.agent_id, input))).hexdigest()[:12]
+        wording = fingerprint(agent.agent_id, input)
         if earlier := self._earlier.get(wording):
             position = earlier.pop(0)
         else:
@@ -208,6 +208,11 @@ class SubAgents:
             await future
         finally:
             self._parked.pop(future, None)
+
+
+def fingerprint(*parts: object) -> str:
+    """Part of an id, by which a restarted tool finds its earlier questions and runs."""
+    return hashlib.sha256(encode(parts)).hexdigest()[:12]
 
 
 def _raise_if_failed(conversation: Conversation) -> None:
