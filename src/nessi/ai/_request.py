@@ -160,9 +160,9 @@ class Rates(Struct, frozen=True):
 
 
 def has_file(messages: Sequence[Message], media_type: str) -> bool:
-    """Whether a file's type starts like this."""
+    """Whether any message has a file whose type starts with `media_type`."""
     for message in messages:
-        for part in message.files if isinstance(message, ToolResultMessage) else message.content:
+        for part in message.files if type(message) is ToolResultMessage else message.content:
             if type(part) is File and part.media_type.startswith(media_type):
                 return True
     return False

@@ -118,7 +118,9 @@ class Repairer:
                     if not is_plain or block.origin or block.signature or block.extra:
                         usable = self._usable_blocks(message)
                         break
-                if not usable or (message.stop_reason in UNFINISHED and _is_abandoned(message, messages, index)):
+                if not usable or (
+                    message.stop_reason in UNFINISHED and _is_abandoned(message, messages, index)
+                ):
                     continue
                 if is_paused and not (results or user):
                     usable = [*blocks, *usable]
@@ -173,7 +175,9 @@ class Repairer:
             blocks = _joined(blocks)
         return [] if not says_something else as_written(blocks) if has_tags else blocks
 
-    def _round(self, blocks: Sequence[Block], stored: list[ToolResultMessage], user: list[Text | File]) -> Round:
+    def _round(
+        self, blocks: Sequence[Block], stored: list[ToolResultMessage], user: list[Text | File]
+    ) -> Round:
         """Pairs each call with its result, and gives both an id and a name that the vendor takes."""
         repaired, results, used_ids = [], [], self._used_ids
         made: tuple[Text | File, ...] = ()

@@ -5,29 +5,38 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..._base.json import to_json
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import Block, File, Text, Thinking, ToolCall, ToolResultMessage, name_of
+from .._messages import Block, File, Text, Thinking, ToolCall, name_of
 from .._reply.assembly import Reply
-from .._request import Options, Request, ResponseFormat, ToolSpec, result_text
+from .._request import Options, ResponseFormat, ToolSpec, result_text
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
-from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
+from .._tools import vendor_tools
 from .chat_decoder import ChatDecoder
+from .common import (
+    AFTER_RESULTS,
+    NO_ANSWER,
+    UNSIGNED,
+    Said,
+    cache_key,
+    data_url,
+    files_after,
+    format_name,
+    is_object,
+    openai_choice,
+)
 from .models import openai_model, sampling
 
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 # These rules come with a model's chat template, so they hold wherever the model runs.
 MISTRAL_MODELS = "(?i)(mi[sx]|mini?s|magis|devs|codes|pix|vox|maths)tral"
-MISTRAL_BRIDGE = {"role": "assistant", "content": "I have the results."}
+MISTRAL_BRIDGE = {"role": "assistant", "content": AFTER_RESULTS}
 """Goes between a tool result and a user message, which Mistral's models refuse as neighbours."""
-UNSIGNED = "skip_thought_signature_validator"
-"""Google's stand-in for the signature of a call that another model made."""
-NO_ANSWER = "[No answer.]"
-"""For a reply that holds only blocks which cannot go back."""
 _AUDIO = {"audio/wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _MISTRAL_CALL_ID = "[a-zA-Z0-9]{9}"
 _CALL_IDS = {
@@ -37,6 +46,8 @@ _CALL_IDS = {
 
 
 class Dialect(Struct, frozen=True, kw_only=True):
+    """How one host speaks Chat Completions. The defaults suit a server that nothing is known of."""
+
     max_tokens: str = "max_tokens"
     """The name of the output limit."""
     effort: Callable[[str], dict[str, Any]] = lambda effort: {"reasoning_effort": effort}
@@ -72,14 +83,6 @@ class Dialect(Struct, frozen=True, kw_only=True):
     """Its `web_search` and `code_execution`."""
 
 
-# What most of a long history is made of. Structs are made and encoded faster than dicts.
-
-
-class Said(Struct, gc=False):
-    role: str
-    content: object
-
-
 class _ToolSaid(Struct, tag_field="role", tag="tool", gc=False):
     tool_call_id: str
     content: str
@@ -90,15 +93,20 @@ class _Function(Struct, gc=False):
     arguments: str
 
 
-class _Call(Struct, gc=False):
+class _Call(Struct, omit_defaults=True, gc=False):
     id: str
     type: str
     function: _Function
+    extra_content: object = None
 
 
-class _Calling(Struct, tag_field="role", tag="assistant", gc=False):
-    content: None
-    tool_calls: Sequence[_Call]
+class _Reply(Struct, tag_field="role", tag="assistant", omit_defaults=True, gc=False):
+    content: object
+    annotations: Sequence[object] | None = None  # with them, OpenRouter does not parse and bill a PDF again
+    tool_calls: Sequence[_Call] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: Sequence[object] | None = None
 
 
 class ChatCompletions(HttpProvider):
@@ -107,7 +115,6 @@ class ChatCompletions(HttpProvider):
         self._dialect = dialect
         self._mistral_rules = dialect.mistral_rules or self._is(MISTRAL_MODELS)
         self._signs_calls = self._is("^(models/|google/)?gemini-[3-9]") and host.name != "openrouter"
-        self._adds_to_calls = self._signs_calls or dialect.wants_reasoning
         call_id = next((ids for models, ids in _CALL_IDS.items() if self._is(models)), Rules().call_id)
         self.rules = Rules(
             call_id=_MISTRAL_CALL_ID if self._mistral_rules else call_id,
@@ -124,9 +131,7 @@ class ChatCompletions(HttpProvider):
         return root_fits and self._is(self._dialect.schema_models)
 
     def settings(self, options: Options) -> dict[str, Any]:
-        choice = (options := with_usable_choice(options)).tool_choice
-        if choice and not self._dialect.obeys_choice:
-            options, choice = asked_in_prompt(options), None if choice == "none" else "required"
+        options, choice = openai_choice(options, is_obeyed=self._dialect.obeys_choice)
         dialect, format, system = self._dialect, options.response_format, options.system_prompt
         if format and not self.supports_format(format):
             system = schema_prompt(system, format.schema)
@@ -152,13 +157,17 @@ class ChatCompletions(HttpProvider):
         }
 
     def messages(self, round: Round) -> list[Any]:
-        messages: list[object] = [self._assistant(round.blocks)] if round.blocks else []
-        user = round.user
+        blocks, user = round.blocks, round.user
+        messages: list[object]
+        if len(blocks) == 1 and type(said := blocks[0]) is Text and said.text:
+            messages = [Said("assistant", said.text)]
+        else:
+            messages = [self._assistant(blocks)] if blocks else []
         for result in round.results:
             value = result.result
             messages.append(_ToolSaid(result.call_id, value if type(value) is str else result_text(value)))
             if result.files and user is round.user:
-                user = [*files_of(round.results), *user]
+                user = [*files_after(round.results), *user]
         if user:
             if round.results and self._mistral_rules:
                 messages.append(MISTRAL_BRIDGE)
@@ -181,36 +190,25 @@ class ChatCompletions(HttpProvider):
         return {"type": "json_schema", "json_schema": {"name": name, "schema": object_schema(format.schema)}}
 
     def _assistant(self, blocks: Sequence[Block]) -> object:
-        if len(blocks) == 1:
-            only = blocks[0]
-            if type(only) is Text and only.text:
-                return Said("assistant", only.text)
-            if type(only) is ToolCall and not (only.signature or self._adds_to_calls):
-                return _Calling(None, (_Call(only.id, "function", _Function(only.name, to_json(only.args))),))
         text, thoughts = "", []
-        calls: list[dict[str, Any]] = []
+        calls: list[_Call] = []
         annotations: tuple[object, ...] = ()
         for block in blocks:
-            if block.type == "text":
-                text += block.text
-            elif block.type == "tool_call":
-                function = {"name": block.name, "arguments": to_json(block.args)}
-                call: dict[str, Any] = {"id": block.id, "type": "function", "function": function}
+            if type(block) is ToolCall:
+                call = _Call(block.id, "function", _Function(block.name, to_json(block.args)))
                 if block.signature or (self._signs_calls and not calls):
-                    call["extra_content"] = {"google": {"thought_signature": block.signature or UNSIGNED}}
+                    call.extra_content = {"google": {"thought_signature": block.signature or UNSIGNED}}
                 calls.append(call)
+            elif type(block) is Text:
+                text += block.text
             elif block.type == "thinking":
                 thoughts.append(block)
             elif block.type == "vendor" and block.name == "annotation":
                 annotations += (block.data,)
-        message: dict[str, Any] = {"role": "assistant", "content": text or (None if calls else NO_ANSWER)}
-        if annotations:  # with them, OpenRouter does not parse and bill a PDF again
-            message["annotations"] = annotations
-        if calls:
-            message["tool_calls"] = calls
-            if self._dialect.wants_reasoning:
-                message["reasoning_content"] = ""
-        return message | _reasoning(thoughts, text) if thoughts else message
+        message = _Reply(text or (None if calls else NO_ANSWER), annotations or None, calls or None)
+        if calls and self._dialect.wants_reasoning:
+            message.reasoning_content = ""
+        return replace(message, **_reasoning(thoughts, text)) if thoughts else message
 
     def _user_content(self, parts: list[Text | File]) -> Any:
         texts = [part.text for part in parts if isinstance(part, Text)]
@@ -241,31 +239,6 @@ def function_tools(tools: Sequence[ToolSpec]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def files_of(results: Sequence[ToolResultMessage]) -> list[Text | File]:
-    """A tool message holds only text, so its files follow in a user message."""
-    parts: list[Text | File] = []
-    for result in results:
-        if result.files:
-            parts += Text(f"Files from {result.name} (call {result.call_id}):"), *result.files
-    return parts
-
-
-def format_name(format: ResponseFormat) -> str:
-    return re.sub("[^a-zA-Z0-9_-]", "_", format.name)[:64] or "output"
-
-
-def data_url(file: File) -> str:
-    return file.url or f"data:{file.media_type};base64,{file.data}"
-
-
-def cache_key(options: Options) -> str | None:
-    return options.conversation if isinstance(options, Request) else None
-
-
-def is_object(format: ResponseFormat) -> bool:
-    return object_schema(format.schema).get("type") == "object"
-
-
 def _reasoning(thoughts: list[Thinking], text: str) -> dict[str, Any]:
     """The fields that return reasoning the way it came; see `ChatDecoder`."""
     fields: dict[str, Any] = {}
@@ -277,7 +250,7 @@ def _reasoning(thoughts: list[Thinking], text: str) -> dict[str, Any]:
             chunks.append({"type": "thinking", "thinking": [{"type": "text", "text": block.thinking}]})
             if block.signature:
                 chunks[-1]["signature"] = block.signature
-        elif field:
+        elif field in ("reasoning_content", "reasoning"):
             fields[field] = fields.get(field, "") + block.thinking
         for detail in extra.get("details", ()):
             if details and detail.get("signature") and not detail.get("text") and _is_unsigned(details[-1]):

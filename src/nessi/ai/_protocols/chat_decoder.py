@@ -9,13 +9,18 @@ from typing import Any
 from msgspec import Struct
 from msgspec.json import Decoder as JsonDecoder
 
-from ..._base.json import decode, encode, scrub, to_json
+from ..._base.json import decode, encode, scrub
 from .._errors import ProviderError, vendor_error
 from .._http.provider import Decoder
 from .._messages import Citation, File, Usage, VendorBlock, citation, service_tier
 from .._reply.assembly import Draft, Reply
+from .common import (
+    TOKEN_LIMITS,
+    arguments_text,
+    open_block,
+)
 
-_TOKEN_LIMITS = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
+_TOKEN_LIMITS = ("length", "model_length", *TOKEN_LIMITS)
 _REFUSALS = ("content_filter", "refusal", "sensitive", "safety", "guardrail_intervened")
 _FAILURES = ("error", "abort", "insufficient_system_resource", "network_error")
 _COUNTS = frozenset({"prompt_tokens", "completion_tokens", "input_tokens"})
@@ -244,9 +249,7 @@ class ChatDecoder(Decoder):
             self.reply.write(self._thinking(field), text)
 
     def _thinking(self, field: str | None) -> Draft:
-        draft = self.reply.current
-        if draft is None or draft.kind != "thinking":
-            draft = self.reply.start("thinking")
+        draft = open_block(self.reply, "thinking")
         if field and not draft.extra:
             draft.extra = {"field": field}
         return draft
@@ -285,9 +288,7 @@ class ChatDecoder(Decoder):
 
     def _call(self, call: _Call) -> None:
         function = call.function or _Function()
-        wire_id, name, arguments = str(call.id or ""), function.name or "", function.arguments
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else to_json(arguments)
+        wire_id, name, arguments = str(call.id or ""), function.name or "", arguments_text(function.arguments)
         draft = None if self._is_whole else self._continued(call.index, wire_id, name, arguments)
         if draft is None:
             if not (wire_id or name or arguments):

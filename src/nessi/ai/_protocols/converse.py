@@ -1,7 +1,6 @@
 """Requests of Bedrock's Converse protocol, which is one shape with other rules for each family of models."""
 
 import re
-from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
 from itertools import count
@@ -35,7 +34,13 @@ from .._request import Completion, Options, Request, ResponseFormat, ToolSpec, r
 from .._schemas.vendors import anthropic_schema, schema_prompt, tool_schema
 from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
 from .anthropic import Messages
-from .chat import NO_ANSWER
+from .common import (
+    AFTER_RESULTS,
+    NO_ANSWER,
+    CamelCase,
+    Said,
+    nonblank_text,
+)
 from .converse_decoder import ConverseDecoder
 from .models import NOT_CLAUDE, claude_version
 
@@ -184,7 +189,12 @@ class Converse(HttpProvider):
         if self._claude:
             given = extra.get("additionalModelRequestFields") or {}
             limit = (extra.get("inferenceConfig") or {}).get("maxTokens") or options.max_output_tokens
-            plain = Options(None, (), None, options.temperature, limit, effort, given)
+            plain = Options(
+                temperature=options.temperature,
+                max_output_tokens=limit,
+                reasoning_effort=effort,
+                extra_body=given,
+            )
             own = self._claude.settings(plain)
             if claude_version(self.model) >= (3, 7):  # Bedrock's default would cut off long answers
                 config["maxTokens"] = own["max_tokens"]
@@ -197,11 +207,7 @@ class Converse(HttpProvider):
             return config, {}, {}
         if self._is_nova:
             reasoning = {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": level}}
-            return (
-                {} if level == "high" else config,
-                reasoning,
-                {},
-            )  # at its highest it takes no other setting
+            return {} if level == "high" else config, reasoning, {}  # "high" takes no other setting
         if "gpt-oss" in self.model:
             return config, {"reasoning_effort": level}, {}
         if "qwen" in self.model:
@@ -209,7 +215,7 @@ class Converse(HttpProvider):
         return config, {}, {"effort": "low" if effort == "minimal" else effort}
 
     def messages(self, round: Round) -> list[Any]:
-        said = [_Said("assistant", self._assistant_content(round))] if round.blocks else []
+        said = [Said("assistant", self._assistant_content(round))] if round.blocks else []
         content: list[object] = []
         parts: list[Text | File] = []
         for result in round.results:
@@ -218,18 +224,18 @@ class Converse(HttpProvider):
             else:
                 content.append(self._result(result, parts))
         if not (parts or round.user):
-            said.append(_Said("user", content or [_Text("Continue.")]))
+            said.append(Said("user", content or [_Text("Continue.")]))
             return said
         parts += round.user
         if content and not set(map(_kind, parts)).issubset(self._family.beside_results):
-            said += _Said("user", content), _Said("assistant", [_Text("I have the results.")])
+            said += Said("user", content), Said("assistant", [_Text(AFTER_RESULTS)])
             content = []
         for part in parts:
             content.append(_Text(part.text) if type(part) is Text else _file(part))
         if type(part) is not Text and "document" in map(_kind, parts):
             # A document needs a text in its message, and a cache point cannot follow one.
             content.append(_Text("(End of the files.)"))
-        said.append(_Said("user", content))
+        said.append(Said("user", content))
         return said
 
     def _assistant_content(self, round: Round) -> list[object]:
@@ -262,9 +268,7 @@ class Converse(HttpProvider):
 
     def _result(self, message: ToolResultMessage, following: list[Text | File]) -> object:
         """Files that this model does not take inside a result are added to `following`."""
-        text, family = result_text(message.result), self._family
-        if not text or text.isspace():  # blank text is refused
-            text = to_json(text)
+        text, family = nonblank_text(message.result), self._family
         if not (message.files or message.is_error):
             return _Result(_ToolResult(message.call_id, [_Text(text)]))
         content: list[object] = [
@@ -295,43 +299,31 @@ class Converse(HttpProvider):
         return ConverseDecoder(reply)
 
 
-# What most of a long history is made of. Structs are made and encoded faster than dicts.
-
-
-class _Wire(Struct, gc=False, rename="camel"):
-    pass
-
-
-class _Said(_Wire):
-    role: str
-    content: Sequence[object]
-
-
-class _Text(_Wire):
+class _Text(CamelCase):
     text: str
 
 
-class _Reasoning(_Wire):
+class _Reasoning(CamelCase):
     reasoning_content: dict[str, Any]
 
 
-class _ToolUse(_Wire):
+class _ToolUse(CamelCase):
     tool_use_id: str
     name: str
     input: dict[str, Any]
 
 
-class _Call(_Wire):
+class _Call(CamelCase):
     tool_use: _ToolUse
 
 
-class _ToolResult(_Wire, omit_defaults=True):
+class _ToolResult(CamelCase):
     tool_use_id: str
     content: list[object]
     status: str | None = None
 
 
-class _Result(_Wire):
+class _Result(CamelCase):
     tool_result: _ToolResult
 
 

@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from msgspec import Raw, Struct, json
+from msgspec import Raw, json
 
 from ..._base.json import decode
 from .._errors import ProviderError, unreadable, vendor_error
@@ -11,15 +11,14 @@ from .._http.provider import Decoder
 from .._messages import Citation, File, Usage, VendorBlock, service_tier
 from .._reply.arguments import parse_arguments
 from .._reply.assembly import Draft, Reply
+from .common import (
+    TOKEN_LIMITS,
+    CamelCase,
+    open_block,
+)
 
-_TOKEN_LIMITS = ("max_tokens", "model_context_window_exceeded")
 
-
-class _Wire(Struct, gc=False, rename="camel"):
-    pass
-
-
-class _Words(_Wire):
+class _Words(CamelCase):
     text: str | None = None
     signature: str | None = None
 
@@ -29,44 +28,44 @@ class _Reasoning(_Words):
     redacted_content: str | None = None
 
 
-class _ToolUse(_Wire):
+class _ToolUse(CamelCase):
     tool_use_id: str | None = None
     name: str | None = None
     type: str | None = None
     input: Raw = Raw()
 
 
-class _Web(_Wire):
+class _Web(CamelCase):
     url: str | None = None
     domain: str | None = None
 
 
-class _Location(_Wire):
+class _Location(CamelCase):
     web: _Web | None = None
 
 
-class _Citation(_Wire):
+class _Citation(CamelCase):
     title: str | None = None
     source: str | None = None
     source_content: list[_Words] | None = None
     location: _Location | None = None
 
 
-class _Cited(_Wire):
+class _Cited(CamelCase):
     content: list[_Words] | None = None
     citations: list[_Citation] | None = None
 
 
-class _Source(_Wire):
+class _Source(CamelCase):
     bytes: str | None = None
 
 
-class _Image(_Wire):
+class _Image(CamelCase):
     format: str | None = None
     source: _Source | None = None
 
 
-class _Block(_Wire):
+class _Block(CamelCase):
     """A whole block, or the start of one."""
 
     text: str | None = None
@@ -77,11 +76,11 @@ class _Block(_Wire):
     image: _Image | None = None
 
 
-class _Input(_Wire):
+class _Input(CamelCase):
     input: str | None = None
 
 
-class _Delta(_Wire):
+class _Delta(CamelCase):
     text: str | None = None
     reasoning_content: _Reasoning | None = None
     tool_use: _Input | None = None
@@ -90,12 +89,12 @@ class _Delta(_Wire):
     image: _Image | None = None
 
 
-class _Cached(_Wire):
+class _Cached(CamelCase):
     ttl: str | None = None
     input_tokens: int | None = None
 
 
-class _Usage(_Wire):
+class _Usage(CamelCase):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
@@ -103,27 +102,27 @@ class _Usage(_Wire):
     cache_details: list[_Cached] | None = None
 
 
-class _Tier(_Wire):
+class _Tier(CamelCase):
     type: str | None = None
 
 
-class _Router(_Wire):
+class _Router(CamelCase):
     invoked_model_id: str | None = None
 
 
-class _Trace(_Wire):
+class _Trace(CamelCase):
     prompt_router: _Router | None = None
 
 
-class _Message(_Wire):
+class _Message(CamelCase):
     content: list[_Block] | None = None
 
 
-class _Output(_Wire):
+class _Output(CamelCase):
     message: _Message | None = None
 
 
-class _Event(_Wire):
+class _Event(CamelCase):
     """Any event of a stream, or a whole response."""
 
     content_block_index: int | None = None
@@ -173,7 +172,7 @@ class ConverseDecoder(Decoder):
         for index, block in enumerate(blocks):
             self._start(index, block)
             # A call that was cut off comes as valid JSON that lacks the rest.
-            is_cut = event.stop_reason in _TOKEN_LIMITS and index == len(blocks) - 1
+            is_cut = event.stop_reason in TOKEN_LIMITS and index == len(blocks) - 1
             if block.tool_use and not is_cut:
                 self._add(index, _Delta(tool_use=_Input(str(block.tool_use.input, "utf-8", "replace"))))
             self._stop(index)
@@ -237,7 +236,7 @@ class ConverseDecoder(Decoder):
         source = citation.source or ""
         url = web.url or (source if "://" in source else None)
         quote = "\n".join(words.text for words in citation.source_content or () if words.text)
-        draft = reply.current if reply.current and reply.current.kind == "text" else reply.start("text")
+        draft = open_block(reply, "text")
         reply.cite([Citation(url, citation.title or web.domain or source or None, quote or None)], draft)
 
     def _stop(self, index: int | None) -> None:
@@ -282,7 +281,7 @@ class ConverseDecoder(Decoder):
             )
         if event.trace and event.trace.prompt_router:
             reply.response_model = event.trace.prompt_router.invoked_model_id
-        if reason in _TOKEN_LIMITS:
+        if reason in TOKEN_LIMITS:
             reply.finish_reason = "max_tokens"
         elif reason in ("guardrail_intervened", "content_filtered", "refusal"):
             reply.refuse(f"the model stopped with {reason}")

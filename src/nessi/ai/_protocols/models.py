@@ -44,6 +44,11 @@ def openai_model(name: str) -> OpenAIModel | None:
     return OpenAIModel(["none", *_LEVELS[2:end]], thinks_unasked=version >= (5, 5))
 
 
+def is_named_by_openai(name: str) -> bool:
+    """Whether the name is OpenAI's own, without a host's prefix, so that OpenAI's rules hold."""
+    return re.match(r"o\d|gpt-\d", name) is not None
+
+
 def claude_version(name: str) -> tuple[int, int]:
     """(4, 5) for claude-sonnet-4-5-20250929, (3, 5) for claude-3-5-haiku and (4, 6) if it has no number."""
     if found := _CLAUDE.search(name):

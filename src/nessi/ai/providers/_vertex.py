@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ..._base.limits import MB
 from .._errors import ProviderError
-from .._history.repair import Round
 from .._http.body import BodyEncoder
 from .._http.provider import HttpProvider
 from .._http.service import bearer
@@ -50,18 +49,10 @@ class _OnVertex(HttpProvider):
 
 
 class Gemini(_OnVertex, GenerateContent):
-    def path(self) -> str:
-        method = "streamGenerateContent?alt=sse" if self.streams else "generateContent"
-        return f"{self._resource('v1beta1', 'google')}:{method}"
+    takes_call_ids = False  # it refuses them, and matches results by their order
 
-    def messages(self, round: Round) -> list[Any]:
-        """Vertex refuses the ids of calls, and matches results by their order."""
-        contents = super().messages(round)
-        for content in contents if round.results else ():
-            for part in content["parts"]:
-                if call := part.get("functionCall") or part.get("functionResponse"):
-                    call.pop("id", None)
-        return contents
+    def _model_path(self) -> str:
+        return self._resource("v1beta1", "google")
 
 
 class Claude(_OnVertex, Messages):
