@@ -10,9 +10,10 @@ from ._base.checks import refuse_unknown
 from ._context import Credits, LoopContext, ToolContext
 from ._errors import ToolError
 from ._log.store import Store
+from ._loop.answering import Answering
 from ._loop.handle import Loop
 from ._loop.input import Input, checked_input
-from ._loop.lifecycle import Answering, Compacting
+from ._loop.lifecycle import Compacting
 from ._loop.settings import AgentOptions, LoopOptions, RunOptions, Settings, checked_options
 from ._loop.summarize import WHEN_REFUSED, summarize
 from ._structured import Structured, structured

@@ -6,8 +6,8 @@ from typing import Any, Generic, Literal, TypeVar, cast
 from ._aggregate import Aggregate
 from ._errors import LoopError, StructuredErrorCode, StructuredOutputError
 from ._events import LoopEnd
+from ._loop.answering import Answering
 from ._loop.handle import Loop
-from ._loop.lifecycle import Answering
 from ._loop.settings import LoopOptions, Settings
 from ._loop.speaker import goal_of
 from .ai import UserMessage

@@ -107,6 +107,9 @@ class Control:
     def is_closed(self) -> bool:
         return self._closed
 
+    def is_stopping(self) -> bool:
+        return self.stopping is not None
+
     @property
     def pausing(self) -> bool:
         return self._pausing or (self._follows_pause and self._outer is not None and self._outer.pausing)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, Literal, Self
 
 from .._base.json import scrub
-from .._base.sync import background_loop, call_on, can_block, finished, resolve, wait
+from .._base.sync import background_loop, call_on, can_block, finished, wait
 from .._errors import ToolError
 from .._events import Answer, EarlierEvent, Event, LoopEnd, Output, Steer
 from .input import checked_answer
@@ -145,15 +145,27 @@ class Loop(Generic[Output]):
 _USED = "A Loop runs once. Call agent.run() again for another."
 
 
+class _Bell:
+    """Wakes a reader without holding it, so that the reader can still be dropped."""
+
+    __slots__ = ("future",)
+    future: asyncio.Future[None]
+
+    def __call__(self) -> None:
+        if not self.future.done():
+            self.future.set_result(None)
+
+
 class _Reader:
     """A class, not a generator, so that dropping it stops the loop at once and not in some later task."""
 
-    __slots__ = ("_channel", "_events", "_loop")
+    __slots__ = ("_bell", "_channel", "_events", "_loop")
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._channel = loop._life.channel
         self._events: Iterator[Event] = iter(())
+        self._bell = _Bell()
 
     def __aiter__(self) -> Self:
         return self
@@ -162,8 +174,7 @@ class _Reader:
         for event in self._events:
             return event
         while True:
-            woken = asyncio.get_running_loop().create_future()
-            events = self._channel.take(partial(resolve, woken))
+            events = self._channel.take(self._bell)
             if events:
                 self._events = iter(events)
                 return next(self._events)
@@ -171,7 +182,8 @@ class _Reader:
                 self._loop._raise_if_refused()
                 raise StopAsyncIteration
             try:
-                await woken
+                self._bell.future = asyncio.Future()
+                await self._bell.future
             except asyncio.CancelledError:
                 await self.aclose()
                 raise

@@ -28,7 +28,7 @@ from .settings import LoopOptions, Settings
 from .speaker import Speaker
 
 if TYPE_CHECKING:
-    from .lifecycle import Answering
+    from .answering import Answering
 
 MAX_DEPTH = 8
 
@@ -159,7 +159,7 @@ class SubAgents:
     async def _until_ended(
         self, agent: Settings, input: UserMessage, options: LoopOptions, position: int
     ) -> LoopEnd:
-        from .lifecycle import Answering
+        from .answering import Answering
 
         outer, reporter = self._speaker.options, self._reporter
         shared = LoopOptions(deps=outer.get("deps"), credits=outer.get("credits"), store=outer.get("store"))

@@ -15,8 +15,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..._base import limits
+from ..._base.copies import detached
 from ..._base.ids import new_id
-from ..._base.json import copy_json, scrub
+from ..._base.json import scrub
 from .._errors import ProviderError
 from .._events import (
     REJECTED_CALL,
@@ -90,6 +91,8 @@ class Draft:
 
 class Events(list[StreamEvent]):
     """Those of one request that were not passed on yet, with what its attempts share."""
+
+    __slots__ = ("blocks_started", "call_ids", "issues", "scope")
 
     def __init__(self, scope: Scope, call_ids: set[str]) -> None:
         self.scope = scope
@@ -361,7 +364,7 @@ class Reply:
         if draft is self.current:
             self.current = None
         draft.ended, draft.block = True, block
-        self.events.append(BlockEnd(draft.id, draft.index, block and _copy(block), **self._scope))
+        self.events.append(BlockEnd(draft.id, draft.index, block and detached(block), **self._scope))
 
     def _end_blocks(self, reason: StopReason) -> None:
         if self.think_tags:
@@ -434,13 +437,3 @@ class Reply:
             total=tokens_in + tokens_out,
             estimated=True,
         )
-
-
-def _copy(block: Block) -> Block:
-    if type(block) is ToolCall:
-        block = replace(block, args=copy_json(block.args))
-    elif type(block) is VendorBlock:
-        block = replace(block, data=copy_json(block.data))
-    elif type(block) is Text and block.citations:
-        block = replace(block, citations=list(block.citations))
-    return replace(block, extra=copy_json(block.extra)) if block.extra else block
