@@ -1,11 +1,11 @@
 """The stored format: a conversation is a list of these records. docs/stored-format.md describes it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, final
 
 from msgspec import Struct, field
 
-from ._events import Answer, ApprovalResponse, EndReason, ToolActionRequest, ToolResult
+from ._events import Answer, EndReason, ToolActionRequest, ToolResult
 from .ai import (
     AssistantMessage,
     File,
@@ -21,6 +21,7 @@ from .ai import (
 from .ai._for_loops import Omission
 
 FORMAT_VERSION = 2
+"""The newest stored format that this version of nessi can read."""
 
 Correction: TypeAlias = Literal["invalid", "missing", "afresh"]
 
@@ -49,18 +50,24 @@ class _Record(Struct, kw_only=True, rename="camel", omit_defaults=True):
     v: int = field(default_factory=lambda: 1)
     """The lowest format that can read it."""
     at: float = 0
-    """Seconds since 1970."""
+    """When it was written, in seconds since 1970."""
     writer: str = ""
     """A random id for each run. After a failed write, the run uses it to check whether its record was saved."""
     issues: Sequence[Issue] = ()
-    """Those reported since the record before."""
+    """The issues that were reported since the previous record."""
 
 
+@final
 class Imported(_Record, tag="imported"):
+    """History that was kept elsewhere. It can only be a conversation's first record."""
+
     messages: Sequence[Message]
 
 
+@final
 class LoopStarted(_Record, tag="loop_started"):
+    """A loop begins, and supersedes the one before. Resuming a loop writes no such record."""
+
     loop_id: str
     input: UserMessage | None = None
     middleware: int = 0
@@ -74,8 +81,9 @@ class LeftOut(Struct, frozen=True):
     omissions: Sequence[Omission]
 
 
+@final
 class Replied(_Record, tag="replied"):
-    """One turn's model request, with its retries."""
+    """The outcome of one turn's model request, with its retries. It opens the calls in `message`."""
 
     message: AssistantMessage | None = None
     usage: Usage | None = None
@@ -83,7 +91,10 @@ class Replied(_Record, tag="replied"):
     left_out: LeftOut | None = None
 
 
+@final
 class Asked(_Record, tag="asked"):
+    """A call waits for an answer to `request`."""
+
     call_id: str
     position: int
     """0 for what a call needs before it starts; a running tool's questions count from 1."""
@@ -94,31 +105,43 @@ class Asked(_Record, tag="asked"):
     """For an approval: the tool's JSON Schema, unless it is large. `store.push` checks edited arguments with it."""
 
 
+@final
 class Answered(_Record, tag="answered"):
+    """The answer to a request of the call `call_id`. The first answer counts."""
+
     call_id: str
     answer: Answer
     token: str | None = None
-    """Set by `store.push`, which so tells its own answer from a rival's equal one."""
+    """A random id from `store.push`, which uses it to check whether its own answer was the one stored."""
 
 
+@final
 class CallStarted(_Record, tag="call_started"):
+    """Written before a tool runs. If no `CallFinished` follows, the tool may have run."""
+
     call_id: str
 
 
+@final
 class CallFinished(_Record, tag="call_finished"):
+    """A call's result, which closes the call for good."""
+
     message: ToolResultMessage
     ends_loop: bool = False
+    """The result is the loop's output, and the loop stops after this turn."""
 
 
+@final
 class Steered(_Record, tag="steered"):
-    """Without text, it notes the id of a message that middleware has refused."""
+    """A user message in the middle of a loop. Without text, it notes the id of one that middleware refused."""
 
     text: str
     id: str | None = None
     correction: Correction | None = None
-    """Set if nessi wrote it, because of the output."""
+    """Set if nessi wrote the message, to ask the model for a valid output."""
 
 
+@final
 class Compacted(_Record, tag="compacted"):
     """`summary` stands for the messages before index `end`. Without one, only the cost is recorded."""
 
@@ -128,23 +151,34 @@ class Compacted(_Record, tag="compacted"):
     usage: Usage | None = None
 
 
+@final
 class LoopEnded(_Record, tag="loop_ended"):
+    """A loop has ended. It can be resumed unless `reason` is `stop`, `max_turns` or `aborted`."""
+
     reason: EndReason | Literal["cancelled"]
     undelivered: Sequence[str] = ()
+    """Steering that the loop did not apply."""
     output: Any = None
-    """As JSON data."""
+    """The typed output, as JSON data."""
     complaint: str | None = None
-    """Against an output that the loop gave up on."""
+    """What was wrong with an output that the loop gave up on."""
 
 
+@final
 class Rewound(_Record, tag="rewound"):
+    """The loop `loop_id` and all later ones leave the history. Their records stay in the log."""
+
     loop_id: str
 
 
+@final
 class HandOver(_Record, tag="hand_over"):
+    """The team member whose `agent_id` is `to` takes over the conversation."""
+
     to: str
 
 
+@final
 class Nested(_Record, tag="nested"):
     """A record of the sub-agent that the open call `call_id` has started as its `position`th."""
 
@@ -168,37 +202,44 @@ Record: TypeAlias = (
     | HandOver
     | Nested
 )
+"""One entry of a conversation's log. Read and write it with `nessi.from_json` and `nessi.to_json`."""
 
 
 _BLOCKS_OF_FORMAT_1 = frozenset({Text, Thinking, ToolCall})
 
 
 def lowest_format(record: Record) -> int:
-    """Format 1 passes over keys that it does not know, so 2 is also needed where that would change the meaning."""
-    match record:
-        case CallStarted() | LoopEnded() | Compacted() | Rewound():
-            is_old = True
-        case Replied(message=message) | LoopStarted(input=message):
-            is_old = not message or _fits_format_1(message)
-        case CallFinished():
-            is_old = not record.ends_loop and _fits_format_1(record.message)
-        case Imported():
-            is_old = all(map(_fits_format_1, record.messages))
-        case Asked():
-            is_old = record.request.approver is None
-        case Answered(answer=ApprovalResponse() as answer):
+    """Format 1 ignores keys that it does not know, so a record also needs 2 if that would change its meaning."""
+    # Comparing types with `is` costs a fraction of a `match` on these classes.
+    if type(record) is Replied:
+        is_old = not record.message or _fits_format_1(record.message)
+    elif type(record) is CallFinished:
+        is_old = not record.ends_loop and _fits_format_1(record.message)
+    elif type(record) in (CallStarted, LoopEnded, Compacted, Rewound):
+        is_old = True
+    elif type(record) is LoopStarted:
+        is_old = not record.input or _fits_format_1(record.input)
+    elif type(record) is Imported:
+        is_old = all(map(_fits_format_1, record.messages))
+    elif type(record) is Asked:
+        is_old = record.request.approver is None
+    elif type(record) is Answered:
+        answer = record.answer
+        if isinstance(answer, ToolResult):
+            is_old = not _has_url(answer.files)
+        else:
             is_old = answer.args is None and answer.by is None
-        case Answered(answer=ToolResult() as result):
-            is_old = not any(file.url for file in result.files)
-        case Steered():
-            is_old = bool(record.text) and not record.correction
-        case _:
-            is_old = False
+    else:
+        is_old = type(record) is Steered and bool(record.text) and not record.correction
     return 1 if is_old else 2
 
 
 def _fits_format_1(message: Message) -> bool:
-    if isinstance(message, AssistantMessage):
+    if message.role == "assistant":
         return _BLOCKS_OF_FORMAT_1.issuperset(map(type, message.content))
-    parts = message.files if isinstance(message, ToolResultMessage) else message.content
-    return not (parts and any(type(part) is File and part.url for part in parts))
+    parts = message.files if message.role == "tool_result" else message.content
+    return not (parts and _has_url(parts))
+
+
+def _has_url(parts: Sequence[object]) -> bool:
+    return any(type(part) is File and part.url for part in parts)

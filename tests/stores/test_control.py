@@ -582,7 +582,7 @@ async def test_a_large_result_reaches_a_follower_whole(db, place):
 
 
 async def test_a_follower_that_was_killed_is_dropped(db, place, monkeypatch):
-    monkeypatch.setattr("nessi._loop.desk._UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr("nessi._loop.publishing._UNREAD_SECONDS", 0.2)
     started = asyncio.Event()
 
     async def count(ctx: nessi.ToolContext) -> str:

@@ -10,9 +10,9 @@ An approval whose edited arguments prove invalid is taken back by asking again.
 runs, a call that is not `started` has certainly not run, and one that is may have.
 """
 
-from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .._base.json import scrub
@@ -36,25 +36,26 @@ _MOVES: dict[tuple[CallState, type], CallState] = {
 }
 
 
-@dataclass(slots=True)
-class OpenCall:
+class OpenCall(Struct, eq=False):
     call: ToolCall
     idempotency_key: str
     state: CallState = "new"
-    asked: dict[int, Asked] = field(default_factory=dict)
+    asked: dict[int, Asked] = {}
     """By position: 0 is what it needs before it starts."""
-    answers: dict[str, Answer] = field(default_factory=dict)
+    answers: dict[str, Answer] = {}
     answer: Answer | None = None
     """To the call itself: its approval or denial, or a client tool's result."""
     edited_args: dict[str, Any] | None = None
 
     def apply(self, record: Asked | Answered | CallStarted) -> None:
         self.state = _MOVES[self.state, type(record)]
-        if isinstance(record, Asked):
+        if type(record) is CallStarted:
+            return
+        if type(record) is Asked:
             self.asked[record.position] = record
             if self.state == "asked":
                 self.answers.clear()
-        elif isinstance(record, Answered):
+        else:
             self.answers.setdefault(record.answer.call_id, record.answer)
         self.answer = answer = self.answers.get(self.call.id)
         approved_args = answer.args if isinstance(answer, ApprovalResponse) and answer.approved else None

@@ -11,7 +11,8 @@ import msgspec
 from .._base.json import Data
 from ..ai import Message, UserMessage
 from ..records import Compacted, LeftOut, LoopEnded, Record
-from .conversation import Conversation, LoopState
+from .conversation import Conversation
+from .loops import LoopState
 
 _VERSION = 1  # raise it when the fold needs more, and older checkpoints are passed over
 _FORGOTTEN = UserMessage("")
@@ -77,7 +78,7 @@ def due_checkpoint(conversation: Conversation) -> Checkpoint | None:
         conversation.has_reworded_results,
         cut.agent_before,
         conversation.call_ids,
-        conversation.forgotten_loops | conversation.loops.keys(),
+        {*conversation.forgotten_loops, *conversation.loops},
         {id: index for id, index in conversation.steering_ids.items() if index < cut.messages_before},
         ended,
     )
@@ -100,18 +101,25 @@ def restored(body: bytes, records: Sequence[Record]) -> Conversation | None:
         return None
     if checkpoint.version != _VERSION or not records:
         return None
-    conversation = Conversation()
-    conversation.length, conversation.last_record = checkpoint.length, records[0]
-    conversation.first_position = conversation.checkpointed = checkpoint.length
-    conversation.key, conversation.agent_id = checkpoint.key, checkpoint.agent_id
-    conversation.forgotten, conversation.forgotten_loops = checkpoint.forgotten, checkpoint.loop_ids
-    conversation.messages = [_FORGOTTEN] * checkpoint.forgotten  # so that indexes keep their meaning
+    conversation = Conversation(
+        length=checkpoint.length,
+        key=checkpoint.key,
+        last_record=records[0],
+        messages=[_FORGOTTEN] * checkpoint.forgotten,  # so that indexes keep their meaning
+        left_out=checkpoint.left_out,
+        measured_from=checkpoint.measured_from,
+        has_reworded_results=checkpoint.has_reworded_results,
+        agent_id=checkpoint.agent_id,
+        steering_ids=checkpoint.steering_ids,
+        call_ids=checkpoint.call_ids,
+        first_position=checkpoint.length,
+        forgotten=checkpoint.forgotten,
+        forgotten_loops=checkpoint.loop_ids,
+        checkpointed=checkpoint.length,
+    )
     conversation.messages += checkpoint.messages
     if checkpoint.summary:
         conversation.summaries = [Compacted("")] * (checkpoint.summary_count - 1) + [checkpoint.summary]
-    conversation.left_out, conversation.measured_from = checkpoint.left_out, checkpoint.measured_from
-    conversation.has_reworded_results = checkpoint.has_reworded_results
-    conversation.call_ids, conversation.steering_ids = checkpoint.call_ids, checkpoint.steering_ids
     if checkpoint.ended:
         id, final = checkpoint.ended
         assert final.reason != "cancelled"

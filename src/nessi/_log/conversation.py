@@ -6,14 +6,13 @@
 - Nothing here does I/O or reads a clock, so a resumed loop sees exactly what the live one saw.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias, assert_never
+from collections.abc import Iterable, Iterator, Set
+from typing import Self, TypeAlias, assert_never
 
-from .._aggregate import Aggregate, CallSummary, Timing, TurnSummary
+from msgspec import Struct
+
 from .._base.copies import detached
-from .._base.json import Data, copy_json
+from .._base.json import Data
 from .._errors import StoreError
 from .._events import Answer, ApprovalResponse, EndReason, LoopEnd, ToolActionRequest
 from ..ai import AssistantMessage, Issue, Message, ToolCall, ToolResultMessage, Usage, UserMessage
@@ -25,7 +24,6 @@ from ..records import (
     CallFinished,
     CallStarted,
     Compacted,
-    Correction,
     HandOver,
     Imported,
     LeftOut,
@@ -38,126 +36,75 @@ from ..records import (
     Steered,
 )
 from .calls import OpenCall
+from .loops import LoopState, Turn, cause_of
 
 Path: TypeAlias = tuple[tuple[str, int], ...]
-"""To a sub-agent: each call that it runs in, with its position in that call."""
+"""The way to a sub-agent: each call that it runs in, with its position in that call."""
+_Other: TypeAlias = Asked | Answered | Nested | HandOver | Steered | Compacted | Imported | Rewound
+"""The records that a plain turn does not write."""
 
 
 class Approval(Data, frozen=True):
-    """An approval or a denial. `at` is when it was stored, in seconds since 1970."""
+    """An entry of `store.approvals()`: a request, and the approval or denial that it got."""
 
     request: ToolActionRequest
     answer: ApprovalResponse
     at: float
+    """When the answer was stored, in seconds since 1970."""
 
 
-@dataclass(slots=True)
-class Turn:
-    message: AssistantMessage | None
-    usage: Usage | None
-    issues: list[Issue] = field(default_factory=list)
-    results: dict[str, ToolResultMessage] = field(default_factory=dict)
+class Conversation(Struct, eq=False):
+    length: int = 0
+    """How many records were folded."""
+    key: str | None = None
+    """Random, and the same for as long as the conversation exists."""
+    last_record: Record | None = None
+    messages: list[Message] = []
+    summaries: list[Compacted] = []
+    left_out: list[LeftOut] = []
+    measured_from: int = 0
+    """The usage of messages before this index is out of date, because of a compaction or a rewind."""
+    has_reworded_results: bool = False
+    """Lets the model's view skip its search for such results."""
+    agent_id: str | None = None
+    """Who has the conversation, where that is known."""
+    steering_ids: dict[str, int] = {}
+    """Each with the index of its message."""
+    loops: dict[str, LoopState] = {}
+    """Every loop by id, rewound ones too, so that none can run a second time."""
+    lineage: list[LoopState] = []
+    """The loops that make up `messages`."""
 
-    def summary(self, message: AssistantMessage) -> TurnSummary:
-        rejected = {issue.call_id for issue in self.issues if issue.kind in REJECTED_CALL}
-        calls = [self._summary_of(call) for call in message.tool_calls if call.id not in rejected]
-        return TurnSummary(detached(message), self.usage or Usage(), calls, self.issues.copy())
+    open_calls: dict[str, OpenCall] = {}
+    caller_id: str | None = None
+    """Who made the open calls."""
+    inner: dict[str, dict[int, "Conversation"]] = {}
+    """Sub-agents' conversations, by call and position."""
+    call_ids: set[str] = set()
+    approvals: list[Approval] = []
+    """These two are shared with sub-agents."""
+    answer_count: int = 0
+    _key_prefix: str = ""
+    _waiting: set[str] = set()
+    _running: set[str] = set()
 
-    def _summary_of(self, call: ToolCall) -> CallSummary:
-        if not (result := self.results.get(call.id)):
-            return CallSummary(call.id, call.name, copy_json(call.args))
-        args = call.args if result.edited_args is None else result.edited_args
-        return CallSummary(call.id, call.name, copy_json(args), copy_json(result.result), result.is_error)
+    first_position: int = 0
+    forgotten: int = 0
+    forgotten_loops: Set[str] = frozenset()
+    """After a checkpoint: how many records and messages were not read, and the ids of their loops."""
+    checkpointed: int = 0
+    """The length of the latest checkpoint."""
+    size: int = 0
+    """The bytes of the records' JSON, where the store tells it."""
+    memo: Memo = {}
+    """Providers keep the encoded history here."""
 
-
-@dataclass(slots=True, eq=False)
-class LoopState:
-    id: str
-    input: UserMessage | None = None
-    messages_before: int = 0
-    summaries_before: int = 0
-    left_out_before: int = 0
-    agent_before: str | None = None
-    middleware: int = 0
-    position: int | None = None
-    """Of its first record, unless it began with calls open."""
-    turns: list[Turn] = field(default_factory=list)
-    turn_count: int = 0
-    """What `max_turns` limits: the turns that did not fail, since the input or the last steering."""
-    has_reply: bool = False
-    malformed_streak: int = 0
-    corrections: list[Correction] = field(default_factory=list)
-    complaint: str | None = None
-    """Against the last output, if the loop gave up on it."""
-    result: ToolResultMessage | None = None
-    """Of a tool in the last turn that ends the loop."""
-    issues: list[Issue] = field(default_factory=list)
-    usage: Usage = field(default_factory=Usage)
-    final: LoopEnded | None = None
-    """Set once it has ended for good."""
-    reason: EndReason | None = None
-    undelivered: list[str] = field(default_factory=list)
-    wall_ms: float = 0
-    generation_ms: float = 0
-    tools_ms: float = 0
-    waiting_ms: float = 0
-
-    def aggregate(self, more_issues: Iterable[Issue] = ()) -> Aggregate:
-        turns = [turn.summary(turn.message) for turn in self.turns if turn.message]
-        timing = Timing.of(
-            self.wall_ms, self.generation_ms, self.tools_ms, self.waiting_ms, self.usage.output
-        )
-        return Aggregate(turns, self.usage, [*self.issues, *more_issues], timing)
-
-    @property
-    def text(self) -> str:
-        return next((turn.message.text for turn in reversed(self.turns) if turn.message), "")
-
-
-class Conversation:
-    def __init__(
-        self, records: Iterable[Record] = (), outer: "Conversation | None" = None, key: str = ""
-    ) -> None:
-        self.length = 0
-        self.key: str | None = None
-        """Random, and the same for as long as the conversation exists."""
-        self.last_record: Record | None = None
-        self.messages: list[Message] = []
-        self.summaries: list[Compacted] = []
-        self.left_out: list[LeftOut] = []
-        self.measured_from = 0
-        """Usage in messages before this index says nothing of the context as it is now."""
-        self.has_reworded_results = False
-        self.open_calls: dict[str, OpenCall] = {}
-        self.call_ids: set[str] = outer.call_ids if outer else set()
-        self.approvals: list[Approval] = outer.approvals if outer else []
-        """These two are shared with sub-agents."""
-        self.answer_count = 0
-        self.inner: dict[str, dict[int, Conversation]] = {}
-        """Sub-agents' conversations, by call and position."""
-        self.agent_id: str | None = None
-        """Who has the conversation, where that is known."""
-        self.caller_id: str | None = None
-        """Who made the open calls."""
-        self._key_prefix = key
-        self._waiting: set[str] = set()
-        self.steering_ids: dict[str, int] = {}
-        """Each with the index of its message."""
-        self.loops: dict[str, LoopState] = {}
-        """Every loop by id, rewound ones too, so that none can run a second time."""
-        self.lineage: list[LoopState] = []
-        """The loops that make up `messages`."""
-        self._running: set[str] = set()
-        self.first_position = self.forgotten = 0
-        self.forgotten_loops: set[str] = set()
-        """After a checkpoint: the records and messages that were not read, and the ids of their loops."""
-        self.checkpointed = 0
-        """The length of the latest checkpoint."""
-        self.size = 0
-        """Of the records' JSON, where the store tells it."""
-        self.memo: Memo = {}
+    @classmethod
+    def of(cls, records: Iterable[Record]) -> Self:
+        conversation = cls()
         for record in records:
-            self.apply(record)
+            conversation.apply(record)
+        return conversation
 
     @property
     def latest(self) -> LoopState | None:
@@ -168,7 +115,7 @@ class Conversation:
         return [detached(request) for _, call in self.all_open_calls() for request in call.pending]
 
     def suffices(self, loop_id: str | None = None, *, resumes: bool = False) -> bool:
-        """Whether it has all that a loop needs: a new one, the loop `loop_id`, or with `resumes` the latest."""
+        """Whether a fold that began at a checkpoint can run a new loop, `loop_id`, or with `resumes` the latest."""
         if not self.first_position:
             return True
         if resumes and not loop_id and self.lineage:
@@ -180,7 +127,7 @@ class Conversation:
         )
 
     def all_open_calls(self, path: Path = ()) -> Iterator[tuple[Path, OpenCall]]:
-        """Those of sub-agents too."""
+        """Each open call, also of sub-agents, with the way to its conversation."""
         for id, call in self.open_calls.items():
             yield path, call
             for position, inner in self.inner[id].items() if id in self.inner else ():
@@ -197,11 +144,13 @@ class Conversation:
     def inside(self, call_id: str, position: int) -> "Conversation":
         key, runs = self.open_calls[call_id].idempotency_key, self.inner.setdefault(call_id, {})
         if position not in runs:
-            runs[position] = Conversation((), self, f"{key}-{position}/")
+            runs[position] = Conversation(
+                call_ids=self.call_ids, approvals=self.approvals, _key_prefix=f"{key}-{position}/"
+            )
         return runs[position]
 
     def takes(self, record: Record) -> bool:
-        """False if it is for a call that has ended, as one task can find while another has the turn to write."""
+        """False if the record is for a call that has ended, for instance while its task waited to write."""
         if isinstance(record, Nested):
             call_id = record.call_id
             return call_id in self.open_calls and self.inside(call_id, record.position).takes(record.record)
@@ -209,7 +158,7 @@ class Conversation:
 
     @property
     def answered(self) -> bool:
-        """The last word is the model's, and it calls for nothing more."""
+        """Whether the last message is a finished reply without calls."""
         last = self.messages[-1] if self.messages else None
         return isinstance(last, AssistantMessage) and not (last.tool_calls or last.paused or has_failed(last))
 
@@ -240,57 +189,56 @@ class Conversation:
                 f"This conversation is in format {record.v}, and this nessi reads up to {FORMAT_VERSION}. "
                 "Upgrade nessi."
             )
+        # Comparing types with `is` costs a fraction of a `match` on these classes.
         try:
-            self._apply(record)
+            loop = self._start_loop(record) if type(record) is LoopStarted else self._continue_loop(record)
+            if type(record) is Replied:
+                self._add_reply(loop, record)
+            elif type(record) is CallStarted:
+                self.open_calls[record.call_id].apply(record)
+                self._running.add(record.call_id)
+            elif type(record) is CallFinished:
+                self._add_result(loop, record)
+            elif type(record) is LoopEnded:
+                loop.end(record)
+                self._running.clear()
+            elif type(record) is not LoopStarted:
+                self._add_other(loop, record)
         except (LookupError, StopIteration):
             raise StoreError(
                 f"Record {self.length} of this conversation does not fit those before it."
             ) from None
+        if record.issues:
+            loop.issues += record.issues
+        self.length += 1
+        self.key = self.key or record.writer
+        self.last_record = record
 
-    def _apply(self, record: Record) -> None:
-        # Records from before the first loop, or of a compaction run alone, count towards no loop.
-        loop = self.lineage[-1] if self.lineage else LoopState("")
-        if type(record) is Rewound or (type(record) is Compacted and record.loop_id != loop.id):
-            loop = LoopState("")
-        if self.last_record and (type(record) is LoopStarted or not loop.final):
-            if record.writer != self.last_record.writer:
+    def _continue_loop(self, record: Record) -> LoopState:
+        """The loop that the record belongs to, with the time since the record before added to it."""
+        loop, last = self.lineage[-1] if self.lineage else None, self.last_record
+        if not loop or type(record) is Rewound or (type(record) is Compacted and record.loop_id != loop.id):
+            loop = LoopState("")  # these count towards no loop
+        if last and not loop.final:
+            if record.writer != last.writer:
                 self._running.clear()  # whatever ran has died with its writer
-            if type(record) is not LoopStarted:
-                self._count_time(loop, record.at - self.last_record.at)
-                loop.reason = None
+            elapsed = (record.at - last.at) * 1000 if record.at > last.at else 0
+            loop.wall_ms += elapsed
+            if not self._running <= self._waiting:
+                loop.tools_ms += elapsed
+            elif self._waiting:
+                loop.waiting_ms += elapsed
+            loop.reason = None
+        return loop
+
+    def _add_other(self, loop: LoopState, record: _Other) -> None:
         match record:
-            case Replied():
-                self._add_reply(loop, record)
-            case CallStarted():
-                self.open_calls[record.call_id].apply(record)
-                self._running.add(record.call_id)
-            case CallFinished(message=message):
-                self.messages.append(message)
-                self.has_reworded_results |= _is_reworded(message)
-                self._waiting.discard(message.call_id)
-                if record.ends_loop:
-                    loop.result = loop.result or message
-                self.open_calls.pop(message.call_id, None)
-                self._running.discard(message.call_id)
-                if loop.turns:
-                    loop.turns[-1].results[message.call_id] = message
-                    loop.turns[-1].issues += record.issues
             case Asked() | Answered():
                 self._add_exchange(record)
             case Nested():
                 self._add_nested(loop, record)
             case HandOver():
                 self.agent_id = record.to
-            case LoopStarted():
-                loop = self._start_loop(record)
-            case LoopEnded():
-                loop.reason = "aborted" if record.reason == "cancelled" else record.reason
-                if record.undelivered:  # a text that was steered again and is left over again counts once
-                    loop.undelivered += (Counter(record.undelivered) - Counter(loop.undelivered)).elements()
-                loop.malformed_streak, loop.complaint = 0, record.complaint or loop.complaint
-                self._running.clear()
-                if record.reason in ("stop", "max_turns", "aborted"):
-                    loop.final = record
             case Steered():
                 self._add_steering(loop, record)
             case Compacted():
@@ -304,19 +252,21 @@ class Conversation:
                 self._rewind(self.loops[record.loop_id])
             case _:
                 assert_never(record)
-        if record.issues:
-            loop.issues += record.issues
-        self.length += 1
-        self.key = self.key or record.writer
-        self.last_record = record
 
-    def _count_time(self, loop: LoopState, seconds: float) -> None:
-        elapsed = seconds * 1000 if seconds > 0 else 0
-        loop.wall_ms += elapsed
-        if not self._running <= self._waiting:
-            loop.tools_ms += elapsed
-        elif self._waiting:
-            loop.waiting_ms += elapsed
+    def _add_result(self, loop: LoopState, record: CallFinished) -> None:
+        message = record.message
+        self.messages.append(message)
+        if _is_reworded(message):
+            self.has_reworded_results = True
+        self.open_calls.pop(message.call_id, None)
+        self._waiting.discard(message.call_id)
+        self._running.discard(message.call_id)
+        if record.ends_loop:
+            loop.result = loop.result or message
+        if loop.turns:
+            turn = loop.turns[-1]
+            turn.results[message.call_id] = message
+            turn.issues += record.issues
 
     def _add_exchange(self, record: Asked | Answered) -> None:
         open_call = self.open_calls[record.call_id]
@@ -340,12 +290,10 @@ class Conversation:
 
     def _add_nested(self, loop: LoopState, record: Nested) -> None:
         self.inside(record.call_id, record.position).apply(record.record)
-        innermost = record.record
-        while isinstance(innermost, Nested):
-            innermost = innermost.record
-        if isinstance(innermost, Replied | Compacted) and innermost.usage:
-            loop.usage += innermost.usage
-        self.answer_count += isinstance(innermost, Answered)
+        own = innermost(record)
+        if (type(own) is Replied or type(own) is Compacted) and own.usage:
+            loop.usage += own.usage
+        self.answer_count += type(own) is Answered
         self._note_waiting(record.call_id)
 
     def _note_waiting(self, call_id: str) -> None:
@@ -356,7 +304,7 @@ class Conversation:
             self._waiting.discard(call_id)
 
     def _add_steering(self, loop: LoopState, record: Steered) -> None:
-        if record.id is not None:  # one that was refused counts as part of the message before
+        if record.id is not None:  # a refused message has no text, and gets the index of the one before
             self.steering_ids[record.id] = len(self.messages) - (not record.text)
         if not record.text:
             return
@@ -372,7 +320,7 @@ class Conversation:
                 loop.undelivered.remove(record.text)
 
     def next_loop(self, id: str, input: UserMessage | None = None, middleware: int = 0) -> LoopState:
-        """As it would be if it started now."""
+        """The state that a loop would begin with if it started now."""
         return LoopState(
             id,
             input,
@@ -385,6 +333,8 @@ class Conversation:
         )
 
     def _start_loop(self, record: LoopStarted) -> LoopState:
+        if self.last_record and record.writer != self.last_record.writer:
+            self._running.clear()
         loop = self.next_loop(record.loop_id, record.input, record.middleware)
         self.loops[loop.id] = loop
         self.lineage.append(loop)
@@ -472,16 +422,15 @@ def nested(path: Path, record: Record) -> Record:
     return record
 
 
-def cause_of(reason: EndReason | None, issues: Sequence[Issue]) -> Issue | None:
-    """The issue that ended a loop."""
-    for issue in reversed(issues) if reason in ("error", "context_overflow") else ():
-        if not (issue.call_id or issue.kind in REJECTED_CALL or issue.reason in ("left_out", "corrected")):
-            return issue
-    return None
+def innermost(record: Record) -> Record:
+    """A sub-agent's record, without the `Nested` around it."""
+    while type(record) is Nested:
+        record = record.record
+    return record
 
 
 def has_failed(message: AssistantMessage) -> bool:
-    """It was cut short, refused, or used up its tokens before it said anything."""
+    """Whether the reply was cut short, was refused, or used up its tokens before it said anything."""
     if message.stop_reason == "max_tokens":
         return not (message.text or message.tool_calls)
     return message.stop_reason in UNFINISHED

@@ -68,6 +68,11 @@ async def orders_in(inbox: Mailbox) -> dict[int, Order]:
     return {number: _orders.decode(body) for number, body in await inbox.read()}
 
 
+async def emptied(box: Mailbox) -> None:
+    if letters := await box.read():
+        await box.remove([each.number for each in letters])
+
+
 class LocalMailbox(Mailbox):
     def __init__(self, key: Hashable, letters: dict[Hashable, dict[str, Letter]] | None) -> None:
         """`letters` is a store's own, where its key would pass to another object after it."""

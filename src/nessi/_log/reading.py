@@ -28,7 +28,7 @@ async def fold(store: "Store", loop_id: str | None = None, *, resumes: bool = Fa
                 return known
             checkpointed = known.checkpointed
         records = await store.load(0)
-    known = Conversation(records)
+    known = Conversation.of(records)
     known.size, known.checkpointed = store._last_size, checkpointed
     return known
 
@@ -73,8 +73,7 @@ async def page(store: "Store", count: int, before: int | None) -> tuple[Conversa
         if further + len(earlier) != start:  # it was deleted meanwhile
             return await page(store, count, before)
         start, records = further, [*earlier, *records]
-    conversation = Conversation()
-    conversation.length = start + (first or 0)
+    conversation = Conversation(length=start + (first or 0))
     for record in records[first:]:
         conversation.apply(record)
     return conversation, None if first is None else start + first

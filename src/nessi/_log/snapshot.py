@@ -13,7 +13,8 @@ from .._events import Answer, ApprovalResponse, EndReason, LoopEnd, Steer, ToolA
 from ..ai import Issue, Message
 from ..ai._for_loops import Scope
 from .calls import CallState
-from .conversation import Approval, Conversation, cause_of
+from .conversation import Approval, Conversation
+from .loops import cause_of
 from .mailbox import Order
 
 

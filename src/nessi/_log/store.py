@@ -14,12 +14,14 @@ from ..ai import Message
 from ..records import Imported, Record, Rewound, lowest_format
 from .claims import Holder, holder_of
 from .conversation import Approval, Conversation
-from .mailbox import INBOX, Letter, LocalMailbox, Mailbox, orders_in
+from .mailbox import INBOX, Letter, LocalMailbox, Mailbox, emptied, orders_in
 from .reading import fold, page
 from .snapshot import Snapshot, State, StoredLoop
 
 if TYPE_CHECKING:
     from .._loop.remote import Sender
+
+_MESSAGE_TYPES = get_args(Message)
 
 
 class Store(ABC):
@@ -106,7 +108,7 @@ class Store(ABC):
             return Snapshot(conversation, earlier=earlier, is_past=True)
         orders = await orders_in(self.mailbox(INBOX))  # first, since a letter goes once the log has it
         conversation, earlier = (
-            await page(self, last, None) if last else (Conversation(await self.load(0)), None)
+            await page(self, last, None) if last else (Conversation.of(await self.load(0)), None)
         )
         return Snapshot(conversation, orders.values(), earlier)
 
@@ -139,8 +141,7 @@ class Store(ABC):
                 raise ValueError(f"This conversation's history has no loop {loop_id!r}.")
             await self.append([Rewound(loop_id, at=time.time(), writer=new_id())], conversation.length)
             self._leave_fold(conversation)
-            if letters := await (inbox := self.mailbox(INBOX)).read():
-                await inbox.remove([each.number for each in letters])
+            await emptied(self.mailbox(INBOX))
 
     async def import_messages(self, messages: Iterable[Message]) -> None:
         """Start an empty conversation from messages that were kept elsewhere."""
@@ -183,7 +184,8 @@ class Store(ABC):
 class MemoryStore(Store):
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self._records = _imported(messages)
-        self._leave_fold(Conversation(self._records))
+        if self._records:
+            self._leave_fold(Conversation.of(self._records))
         self._appending = threading.Lock()
 
     async def load(self, after: int) -> Sequence[Record]:
@@ -204,13 +206,14 @@ def _sender(store: Store, loop_id: str | None = None) -> "Sender":
 
 
 def _imported(messages: Iterable[Message]) -> list[Record]:
-    messages = list(messages)
+    if not (messages := list(messages)):
+        return []
     for message in messages:
-        if type(message) not in get_args(Message):
+        if type(message) not in _MESSAGE_TYPES:
             raise TypeError(
                 f"Expected a nessi message, not {type(message).__name__}. "
                 "Read JSON with nessi.from_json(text, list[nessi.Message])."
             )
     record = Imported(messages, at=time.time(), writer=new_id())
     record.v = lowest_format(record)
-    return [record] if messages else []
+    return [record]

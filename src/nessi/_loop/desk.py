@@ -1,48 +1,31 @@
-"""A running loop's side of control through the store: it takes the orders in the inbox, and serves followers.
+"""A running loop's side of control through the store: it takes the orders in the conversation's inbox.
 
 The inbox is read only when it has rung, or when a loop goes on, so a loop that nobody controls sends nothing more.
 A letter is removed only after the log holds what it brought. A crash in between repeats it, and the log knows its id.
 """
 
 import asyncio
-import itertools
-import time
 import weakref
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from contextvars import ContextVar
 
-from msgspec.structs import replace
-
-from .._base.ids import new_id
-from .._base.json import Data, encode, to_json
 from .._base.sync import call_on
 from .._errors import logger
-from .._events import Answer, Event, LoopEnd, Steer, SubAgentEvent
+from .._events import Answer, LoopEnd, Steer
 from .._log.journal import Journal
-from .._log.mailbox import INBOX, Mailbox, Order, orders_in
+from .._log.mailbox import INBOX, Order, orders_in
 from .._log.store import Store
 from .channel import Channel
 from .control import Control
+from .publishing import Publisher
 
-_BATCH_SECONDS = 0.03
-_UNREAD_SECONDS = 5  # after which a follower counts as gone
-_PARTING_SECONDS = 5
-_LARGE_BYTES = 2**20
+_NO_LETTERS = frozenset[int]()
 
 serving = ContextVar["weakref.ref[Desk] | None"]("nessi_desk", default=None)
 """Set for a loop's own tools and callbacks, which cannot wait for its end.
 
 Weak, since cancelled timers and idle connections keep a copy of the context long after the loop has ended.
 """
-
-
-class Batch(Data, frozen=True):
-    """The body of a letter to a follower."""
-
-    events: list[Event]
-    stored_turns: int = 0
-    """How many turns were left out of a large `loop_end`, since reading them costs less than writing them again."""
 
 
 class Desk:
@@ -61,7 +44,6 @@ class Desk:
         self.takes_input = takes_input
         """False for a compaction, which leaves answers and steering to the conversation's loop."""
         self._wanted = wanted
-        self._outboxes: list[Channel] = []
         self.reading: asyncio.Task[None] | None = None
         self.control, self.channel = control, channel
         self._store, self._journal = store, journal
@@ -69,14 +51,15 @@ class Desk:
         self._event_loop = asyncio.get_running_loop()
         self._orders: dict[int, Order] = {}
         """Those that were read, and are still in the inbox."""
-        self._spent: set[int] = set()
-        self._removed: set[int] = set()
-        self._publishers: dict[str, asyncio.Task[None]] = {}
+        self._spent = self._removed = _NO_LETTERS
+        """The letters that are still to be removed, and all that a read must ignore because they are done with."""
+        self._publisher: Publisher | None = None
         self._has_rung = False
         self._unwatch: Callable[[], object] | None = None
 
     @property
     def is_only_entered(self) -> bool:
+        """Whether the loop's `async with` was entered, and nobody has iterated or awaited it yet."""
         return self._wanted is not None and not self._wanted.done()
 
     def open(self) -> None:
@@ -90,7 +73,7 @@ class Desk:
         call_on(self._event_loop, self._wake)
 
     async def settle(self) -> None:
-        """Wait until all that has rung was taken."""
+        """Wait until the inbox has been read, if it has rung."""
         while self.reading:
             await asyncio.wait([self.reading])
 
@@ -102,19 +85,23 @@ class Desk:
             self.control.pause()
 
     def token_of(self, sent: Answer | Steer) -> str | None:
+        """The token of the letter that brought it. None for what was given to the loop's handle."""
         return next((each.token for each in self._orders.values() if _brought(each, sent)), None)
 
     async def done_with(self, *sent: Answer | Steer) -> None:
+        """Remove the letters that brought these."""
         if self._orders:
             await self._remove(
                 [n for n, order in self._orders.items() if any(_brought(order, each) for each in sent)]
             )
 
     def answers(self) -> list[Answer]:
-        return [each.answer for each in self._orders.values() if each.answer]
+        return [each.answer for each in self._orders.values() if each.answer] if self._orders else []
 
     def steering(self, *, own: bool) -> list[Steer]:
         """What waits for this loop, or for earlier ones."""
+        if not self._orders:
+            return []
         return [
             each.steer
             for each in self._orders.values()
@@ -122,7 +109,7 @@ class Desk:
         ]
 
     async def look_again(self) -> None:
-        """Senders take back what came too late."""
+        """Read the inbox again, since a sender may have taken a letter back."""
         if self._orders:
             self._wake()
         await self.settle()
@@ -132,15 +119,14 @@ class Desk:
         try:
             await self.settle()
             self._stop_watching()
-            if self._publishers:
-                await asyncio.sleep(0)  # so that each has begun
-                for outbox in self._outboxes:
-                    outbox.put([end] if end else [], last=True)
-                await asyncio.wait(self._publishers.values(), timeout=_PARTING_SECONDS)
+            if self._publisher:
+                await self._publisher.finish(end)
         finally:
             self._stop_watching()
-            for task in filter(None, (self.reading, *self._publishers.values())):
-                task.cancel()
+            if self.reading:
+                self.reading.cancel()
+            if self._publisher:
+                self._publisher.cancel()
         if self._orders and self._journal.usable:  # or an abort would be forgotten before it is in the log
             await self._remove([n for n, each in self._orders.items() if not (each.steer or each.answer)])
 
@@ -159,6 +145,7 @@ class Desk:
             while self._has_rung:
                 self._has_rung = False
                 found, known = await orders_in(self._inbox), self._orders
+                self._removed = self._removed.intersection(found)
                 self._orders = {n: known.get(n, each) for n, each in found.items() if n not in self._removed}
                 await self._remove(
                     [n for n, each in self._orders.items() if n not in known and not self._take(each)]
@@ -192,50 +179,25 @@ class Desk:
     def _serve(self, order: Order) -> bool:
         """A follower's letter stays, so that the next run can tell it if this one dies."""
         name = order.token
-        leaving = [n for n, each in self._orders.items() if each.token == name and each.kind == "unfollow"]
+        leaving = any(each.token == name and each.kind == "unfollow" for each in self._orders.values())
+        self._publisher = self._publisher or Publisher(self._store, self.channel, self._forget_follower)
         if not leaving:
-            self._publishers[name] = asyncio.create_task(self._publish(name), name="nessi-publisher")
+            self._publisher.add(name)
             return True
-        self._spent.update(n for n, each in self._orders.items() if each.token == name)
+        self._spent |= self._letters_of(name)
         if order.kind == "unfollow":
-            task = self._publishers.get(name)
-            self._publishers[name] = asyncio.create_task(self._dismiss(name, task), name="nessi-publisher")
+            self._publisher.dismiss(name)
         return False
 
-    async def _publish(self, name: str) -> None:
-        box, run, counter = self._store.mailbox(name), new_id(), itertools.count()
-        mark, marked_at = 0, time.monotonic()
-        try:
-            with self.channel.followed() as channel:
-                self._outboxes.append(channel)
-                while events := await channel.next_batch():
-                    number = await box.post(f"{run}-{next(counter)}", _encoded(events))
-                    if time.monotonic() - marked_at > _UNREAD_SECONDS:
-                        if (unread := await box.read()) and unread[0].number <= mark:
-                            await self._drop(name, box)
-                            return
-                        mark, marked_at = number or 0, time.monotonic()
-                    if not channel.closed:
-                        await asyncio.sleep(_BATCH_SECONDS)
-        except Exception as error:
-            logger.warning("Could not send events to a follower: %s", error)
+    async def _forget_follower(self, name: str) -> None:
+        await self._remove(self._letters_of(name))
 
-    async def _drop(self, name: str, box: Mailbox) -> None:
-        """A follower that was only frozen finds an empty batch, and asks again."""
-        await emptied(box)
-        await self._remove([n for n, each in self._orders.items() if each.token == name])
-        await box.post(new_id(), encode(Batch([])))
-
-    async def _dismiss(self, name: str, publisher: asyncio.Task[None] | None) -> None:
-        if publisher:
-            publisher.cancel()
-            await asyncio.wait([publisher])
-        with suppress(Exception):
-            await emptied(self._store.mailbox(name))
+    def _letters_of(self, follower: str) -> frozenset[int]:
+        return frozenset(n for n, each in self._orders.items() if each.token == follower)
 
     async def _remove(self, numbers: Collection[int]) -> None:
-        self._spent.update(numbers)
-        if spent := self._spent.copy():
+        self._spent = self._spent.union(numbers)
+        if spent := self._spent:
             self._removed |= spent
             self._orders = {n: each for n, each in self._orders.items() if n not in spent}
             try:
@@ -245,28 +207,5 @@ class Desk:
                 logger.warning("Could not remove letters from the loop's inbox: %s", error)
 
 
-async def emptied(box: Mailbox) -> None:
-    if letters := await box.read():
-        await box.remove([each.number for each in letters])
-
-
 def _brought(order: Order, sent: Answer | Steer) -> bool:
     return sent is order.steer or sent is order.answer
-
-
-def _encoded(events: list[Event]) -> bytes:
-    end, turns = events[-1], 0
-    if isinstance(end, LoopEnd) and len(encode(end.aggregate)) > _LARGE_BYTES:
-        turns = len(end.aggregate.turns)
-        events = [*events[:-1], replace(end, aggregate=replace(end.aggregate, turns=[]))]
-    try:
-        return to_json(Batch(events, turns)).encode()
-    except TypeError:
-        return to_json(Batch(list(map(_without_output, events)), turns)).encode()
-
-
-def _without_output(event: Event) -> Event:
-    """For an output of a type that has no JSON."""
-    if type(event) is SubAgentEvent:
-        return replace(event, event=_without_output(event.event))
-    return replace(event, output=None) if isinstance(event, LoopEnd) else event

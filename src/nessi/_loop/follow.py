@@ -27,12 +27,12 @@ from .._events import (
     TurnEnd,
     TurnStart,
 )
-from .._log.mailbox import INBOX, Order
+from .._log.mailbox import INBOX, Order, emptied
 from .._log.store import Store
 from ..ai import BlockDelta, BlockEnd, BlockStart, Issue, Retry, Text, Thinking
 from ..ai._for_loops import Scope
 from .channel import Channel
-from .desk import Batch, emptied
+from .publishing import Batch
 from .remote import desk_of, desk_once_open, is_running, released
 
 _LOST = Issue("runtime_error", "The loop's process was lost.", True, reason="worker_lost")

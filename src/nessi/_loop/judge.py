@@ -10,8 +10,8 @@ from typing import Any
 from .._base.callbacks import settled
 from .._base.json import copy_json, encode, scrub
 from .._context import LoopContext
-from .._log.conversation import LoopState
 from .._log.journal import Journal
+from .._log.loops import LoopState
 from .._output.goal import Check, Goal, Rejected, submissions
 from .._output.types import output_type
 from ..ai import Issue, NessiError, ToolResultMessage, UserMessage

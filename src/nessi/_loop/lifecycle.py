@@ -15,8 +15,9 @@ from .._base.sync import resolve
 from .._errors import LoopError, SessionBusy, logger
 from .._events import LoopEnd, LoopStart
 from .._log.claims import Holder
-from .._log.conversation import Conversation, LoopState
+from .._log.conversation import Conversation
 from .._log.journal import Journal
+from .._log.loops import LoopState
 from .._log.store import MemoryStore
 from .._observe import LoopStep, observed
 from ..ai import Usage, UserMessage

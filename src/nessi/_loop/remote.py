@@ -20,11 +20,12 @@ from .._errors import SessionBusy, StoreConflict
 from .._events import Answer, ApprovalResponse, Steer, ToolResult
 from .._log.calls import OpenCall
 from .._log.claims import holder_of
-from .._log.conversation import Conversation, LoopState, nested
+from .._log.conversation import Conversation, innermost, nested
 from .._log.journal import Journal
+from .._log.loops import LoopState
 from .._log.mailbox import INBOX, LocalMailbox, Mailbox, Order, answer_id, orders_in
 from .._log.store import Store
-from ..records import Answered, LoopEnded, Nested
+from ..records import Answered, LoopEnded
 from .desk import Desk, serving
 from .hooks import WITHHELD, hooks_needed
 from .inbox import closing_records
@@ -276,9 +277,7 @@ class Sender:
         return await is_running(self._store, self._inbox)
 
     async def _read(self) -> Conversation:
-        for record in await self._journal.read_on():
-            while isinstance(record, Nested):
-                record = record.record
+        for record in map(innermost, await self._journal.read_on()):
             if isinstance(record, Answered):
                 self._tokens.add(record.token)
         return self._journal.conversation

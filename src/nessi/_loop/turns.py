@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from .._base.copies import detached
 from .._base.ids import new_id
 from .._events import TurnEnd, TurnStart
-from .._log.conversation import LoopState, has_failed
+from .._log.conversation import has_failed
 from .._log.journal import Journal
+from .._log.loops import LoopState
 from .._tools.results import failure
 from ..ai import AssistantMessage, Completion, Issue, Request, ToolCall
 from ..ai._for_loops import UNFINISHED, Search, declined, notice_of

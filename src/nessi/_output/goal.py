@@ -12,7 +12,7 @@ from .._aggregate import Aggregate
 from .._base.callbacks import MaybeAwaitable
 from .._context import LoopContext
 from .._errors import StructuredOutputError
-from .._log.conversation import Turn
+from .._log.loops import Turn
 from .._tools.definition import AnyTool, Tool, Toolset
 from ..ai import ResponseFormat, ToolCall, ToolSpec
 from ..ai._for_loops import as_meant

@@ -133,7 +133,7 @@ class Database(Mail):
         session = _Session(self, id)
         records = await session._readable()
         try:
-            title = title_of(Conversation(records).messages)
+            title = title_of(Conversation.of(records).messages)
         except StoreError:
             title = None
         if title and await self._can_index():

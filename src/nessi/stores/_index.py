@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from .. import Message, Record, StoreError, ToolActionRequest
 from .._base.json import encode
-from .._log.for_stores import Conversation
-from ..records import Asked, Imported, LoopStarted, Nested, Replied, Rewound
+from .._log.for_stores import Conversation, innermost
+from ..records import Asked, Imported, LoopStarted, Replied, Rewound
 
 TITLE_CHARS = 200
 _APPROVER_CHARS = 200  # so that it fits an index when it is escaped
@@ -79,9 +79,7 @@ def closes_all_calls(record: Record) -> bool:
 
 
 def asks(record: Record) -> bool:
-    while type(record) is Nested:
-        record = record.record
-    return type(record) is Asked
+    return type(innermost(record)) is Asked
 
 
 def approver_key(approver: str) -> str:
