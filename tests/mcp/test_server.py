@@ -200,6 +200,18 @@ async def test_a_refusal_names_its_status_and_no_key():
     assert "secret" not in f"{caught.value} {server!r}"
 
 
+async def test_a_start_can_have_no_time_limit():
+    async with asyncio.timeout(60), raw(connect_timeout=None) as server:
+        assert list(server)
+
+
+@pytest.mark.parametrize("option", ["timeout", "connect_timeout"])
+@pytest.mark.parametrize("seconds", ["60", 0, -1, float("nan")])
+def test_a_time_limit_must_be_a_positive_number(option, seconds):
+    with pytest.raises(ValueError, match=f"^{option} must be"):
+        raw(**{option: seconds})
+
+
 def test_mistakes_raise_at_once():
     with pytest.raises(TypeError, match="no option need_approval"):
         raw(need_approval=True)

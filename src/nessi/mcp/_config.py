@@ -1,6 +1,6 @@
 """The `mcpServers` file that desktop apps share, and VS Code's `mcp.json`.
 
-A setting that restricts a server is followed or refused, never passed over.
+A setting that restricts a server is either obeyed or refused with an error. It is never ignored.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from ._server import Server, ServerOptions
 from ._transports import http, stdio
 from ._variables import Variables
 
-# Other programs' settings that are safe to pass over. One such as `disabledTools` is not, and is refused.
+# Other programs' settings that are safe to ignore. Any other unknown setting is an error.
 _IGNORED = {"alwaysAllow", "autoApprove", "trust", "timeout", "name", "description", "gallery", "version"}
 _IGNORED |= {"dev", "sandbox"}  # the latter counts only with `sandboxEnabled`
 _NO_RESTRICTION = [("sandboxEnabled", False), ("disabledTools", []), ("tools", ["*"])]
@@ -39,7 +39,7 @@ def _expanded(value: object, info: ValidationInfo) -> object:
     if not isinstance(value, str):
         return json.dumps(value) if isinstance(value, bool) and info.field_name == "env" else value
     if file.is_vs_code and info.field_name == "env":
-        # A variable that is only handed on may be unset, as in the editor. In a path or a header it may not.
+        # As in VS Code, a value that is just `${env:NAME}` is empty if that variable is unset.
         value = re.sub(r"\A\$\{(env:\w+)\}\Z", r"${\1:-}", value)
     text = file.variables.expand(value)
     is_path = file.is_vs_code and info.field_name in ("command", "args", "cwd", "env_file")
@@ -67,7 +67,11 @@ class _Entry(BaseModel, extra="forbid"):
 async def from_config(
     path: str | os.PathLike[str], **options: Unpack[ServerOptions]
 ) -> AsyncIterator[list[Server]]:
-    """Open all servers of a file, each with its name as `prefix`. A bad file raises `ValueError` and starts none."""
+    """Open all servers of an `mcpServers` file or of VS Code's `mcp.json`, for the length of an `async with`.
+
+    Each server's name in the file is its `prefix`, and the other `ServerOptions` apply to all of them.
+    An invalid file raises `ValueError` before any server starts.
+    """
     if "prefix" in options:
         raise TypeError("from_config() takes each server's prefix from its name in the file.")
     try:

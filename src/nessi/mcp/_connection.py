@@ -1,4 +1,7 @@
-"""One session with a server. The SDK must be left in the task that entered it, so a task of its own holds it."""
+"""One session with a server.
+
+The SDK's client must be closed by the task that opened it, so each session runs in a task of its own.
+"""
 
 import asyncio
 import contextvars
@@ -14,7 +17,7 @@ from mcp.client.subscriptions import ListenNotSupportedError
 from nessi import NessiError
 
 Opener: TypeAlias = Callable[[Callable[[], None]], AbstractAsyncContextManager[Client]]
-"""Makes a client that is not yet entered. It calls its argument if it sees the server go."""
+"""Makes a client that is not yet entered. Its argument is a function to call when the server has ended."""
 
 _MAX_PAGES = 1000
 _RELISTEN_DELAY = 1
@@ -43,7 +46,7 @@ class Connection:
         self._list_changed = asyncio.Event()
         self._list_current = asyncio.Event()
         self._scope = anyio.CancelScope()
-        # In an empty context, since it outlives the call, and the span, that happened to start it.
+        # An empty context keeps the session out of the trace of whichever call happened to start it.
         self.task = asyncio.create_task(self._hold(opener), name="nessi-mcp", context=contextvars.Context())
 
     async def client(self) -> Client:
@@ -63,7 +66,7 @@ class Connection:
                 self.retire()
 
     def retire(self) -> None:
-        """Take no more calls, and close once each running one has learnt its own fate."""
+        """Take no more calls, and close after the running ones, so that each gets its own result or error."""
         self.usable = False
         if not self._calls:
             self.close()
@@ -73,7 +76,7 @@ class Connection:
         self._scope.cancel()
 
     async def catch_up(self) -> None:
-        """Wait briefly for a list that is being fetched, so that the next turn has what a call has added."""
+        """Wait briefly if the list of tools is being fetched, so that the next turn has those that a call added."""
         await asyncio.sleep(0)  # the SDK hands on each notification in a new task
         with anyio.move_on_after(_LIST_PATIENCE):
             await self._list_current.wait()

@@ -36,13 +36,16 @@ def _merged(parts: list[object], structured: object) -> object:
     texts = [part for part in parts if isinstance(part, str)]
     if structured is None:
         return "\n".join(texts) if len(texts) == len(parts) else parts
-    if _repeat(texts, structured):
+    if _only_repeat(texts, structured):
         parts = [part for part in parts if not isinstance(part, str)]
     return {"structuredContent": structured, "content": parts} if parts else structured
 
 
-def _repeat(texts: list[str], structured: object) -> bool:
-    """Servers should repeat structured content as text. SDKs put a plain value or a list under one key."""
+def _only_repeat(texts: list[str], structured: object) -> bool:
+    """Whether the texts only repeat the structured content, as the spec recommends to servers.
+
+    SDKs wrap a plain value or a list in an object with one key, and leave that wrapper out of the text.
+    """
     wrapped = list(structured.values()) if isinstance(structured, dict) and len(structured) == 1 else []
     readings: list[object] = [texts, [_parsed(text) for text in texts]]
     return any(value in readings or [value] in readings for value in (structured, *wrapped))
@@ -63,14 +66,14 @@ def _part(block: types.ContentBlock) -> object:
             return _file(block.data, block.mime_type)
         case types.EmbeddedResource():
             resource = block.resource
+            content: File | str
             if isinstance(resource, types.TextResourceContents):
-                return {"type": "resource", "uri": resource.uri, "content": resource.text}
-            content = _file(resource.blob, resource.mime_type or "application/octet-stream")
-            return (
-                content
-                if isinstance(content, File)
-                else {"type": "resource", "uri": resource.uri, "content": content}
-            )
+                content = resource.text
+            else:
+                content = _file(resource.blob, resource.mime_type or "application/octet-stream")
+            if isinstance(content, File):
+                return content
+            return {"type": "resource", "uri": resource.uri, "content": content}
         case types.ResourceLink():
             shown = {"type", "uri", "name", "description", "mime_type"}
             return block.model_dump(mode="json", by_alias=True, exclude_none=True, include=shown)

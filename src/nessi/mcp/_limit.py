@@ -1,4 +1,4 @@
-"""No message of a server's can fill the memory. The SDK itself limits only the events of an HTTP stream."""
+"""Limits the size of a server's messages. The SDK itself limits only the events of an HTTP stream."""
 
 import codecs
 from collections.abc import AsyncIterator
@@ -9,7 +9,10 @@ import httpx2
 
 MESSAGE_BYTES = 64 * 1024 * 1024  # the SDK's 1 MB for an event is less than a screenshot
 LIMITED_LINES = "nessi_mcp_lines"
-"""An encoding: UTF-8 that refuses an overlong line. It is the SDK's only hook before it has a whole one."""
+"""The name of a codec: UTF-8 that refuses a line over the limit.
+
+The encoding is the only way to see a child's output before the SDK has buffered a whole line.
+"""
 
 _TOO_LARGE = f"The server's message is larger than the limit of {MESSAGE_BYTES >> 20} MB."
 

@@ -1,8 +1,9 @@
-"""A server as a collection of tools, which outlives its connections."""
+"""An MCP server as a collection of tools. It reconnects when a call finds the connection gone."""
 
 import asyncio
 import hashlib
 import json
+import math
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
@@ -19,18 +20,25 @@ from ._content import output_of
 
 
 class ServerOptions(TypedDict, total=False):
+    """The options that `stdio`, `http` and `from_config` take."""
+
     prefix: str
-    """Tools are named `prefix__name`."""
+    """Names the tools `prefix__name`, to keep those of several servers apart."""
     needs_approval: bool | Callable[[str, dict[str, Any]], bool | Awaitable[bool]]
-    """For all tools, or `(name, args) -> bool` with the server's own name for the tool."""
+    """True for all tools, or a function `(name, args) -> bool` that gets the tool's name without a prefix."""
     trust_hints: bool
     """Believe the server about which of its tools only read, and which are idempotent."""
     timeout: float | None
-    connect_timeout: float
+    """Seconds for one call, 300 by default. None means no limit."""
+    connect_timeout: float | None
+    """Seconds to start the server and list its tools, 60 by default. None means no limit."""
 
 
 class Server:
-    """Made by `stdio()` or `http()`. Inside `async with`, iterating it gives the server's present tools."""
+    """An MCP server, as `stdio` and `http` make it. Put it in an agent's `tools`, and open it with `async with`.
+
+    While it is open, iterating it gives its current tools. All loops on the same event loop can share it.
+    """
 
     instructions: str | None = None
     """What the server says about using its tools, for a system prompt. It is set when the server is opened."""
@@ -38,12 +46,16 @@ class Server:
     def __init__(self, label: str, opener: Opener, options: ServerOptions) -> None:
         if unknown := options.keys() - ServerOptions.__optional_keys__:
             raise TypeError(f"An MCP server has no option {', '.join(sorted(unknown))}.")
+        for name in ("timeout", "connect_timeout"):
+            seconds = options.get(name)
+            if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+                raise ValueError(f"{name} must be a number of seconds above 0, or None, not {seconds!r}.")
         self._label = label
         self._opener = opener
         self._options = options
         self._tools: dict[str, Tool[..., object]] = {}
         self._connection: Connection | None = None
-        self._connections: set[Connection] = set()  # with those that are still closing
+        self._connections: set[Connection] = set()  # also earlier ones that are still closing
 
     async def __aenter__(self) -> Self:
         if self._connection:
@@ -71,8 +83,8 @@ class Server:
         return f"<MCP server {self._label}>"
 
     def _connect(self) -> Connection:
-        timeout = self._options.get("connect_timeout", 60)
-        self._connection = connection = Connection(self._label, self._opener, timeout, self._adopt)
+        timeout = self._options.get("connect_timeout", 60) or math.inf
+        self._connection = connection = Connection(self._label, self._opener, timeout, self._set_tools)
         self._connections.add(connection)
         connection.task.add_done_callback(lambda _: self._connections.discard(connection))
         return connection
@@ -84,7 +96,7 @@ class Server:
             raise ToolError(f"The MCP server {self._label} works only in the event loop that opened it.")
         return self._connection if self._connection.usable else self._connect()
 
-    def _adopt(self, client: Client, listed: list[types.Tool]) -> None:
+    def _set_tools(self, client: Client, listed: list[types.Tool]) -> None:
         self.instructions = client.instructions
         self._tools = {tool.name: tool for tool in map(self._tool, filter(_is_for_model, listed))}
 
@@ -96,17 +108,14 @@ class Server:
         async def call(args: dict[str, Any], ctx: ToolContext[Any]) -> object:
             return output_of(await self._call(name, args, ctx), ctx.progress)
 
+        asks = (lambda ctx, args: rule(name, args)) if callable(rule) else rule and not only_reads
+        title = listed.title or (listed.annotations and listed.annotations.title)
         return Tool.from_schema(
             listed.input_schema,
             call,
             name=_safe_name(options.get("prefix", ""), name),
-            description=listed.description
-            or listed.title
-            or (listed.annotations and listed.annotations.title)
-            or name,
-            needs_approval=(lambda ctx, args: rule(name, args))
-            if callable(rule)
-            else rule and not only_reads,
+            description=listed.description or title or name,
+            needs_approval=asks,
             idempotent=only_reads or bool(hints.idempotent_hint),
             parallel=only_reads,
             timeout=options.get("timeout", 300),
@@ -160,7 +169,7 @@ def _is_for_model(tool: types.Tool) -> bool:
 
 
 async def _check_output(client: Client, name: str, result: types.CallToolResult) -> None:
-    """Apart from the call, since the check may make a request whose failure must not get the call resent."""
+    """The check may make a request of its own. If that fails, the call has run and must not be sent again."""
     try:
         if not result.is_error:
             await client.session.validate_tool_result(name, result)

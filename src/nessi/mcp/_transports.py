@@ -32,7 +32,15 @@ def stdio(
     cwd: str | os.PathLike[str] | None = None,
     **options: Unpack[ServerOptions],
 ) -> Server:
-    """A server that runs as a child process. It gets `env` and a few basics such as PATH, and no other variable."""
+    """An MCP server that runs as a child process. It starts when you open it with `async with`.
+
+    Args:
+        command: The program.
+        args: Its arguments.
+        env: Its environment. Of your own variables it gets only a few basics, such as `PATH` and `HOME`.
+        cwd: Its working directory.
+        options: See `ServerOptions`.
+    """
     label = options.get("prefix") or os.path.basename(command)
     parameters = StdioServerParameters(
         command=os.fspath(command),
@@ -52,7 +60,7 @@ def stdio(
 
 @asynccontextmanager
 async def _logged_stderr(label: str) -> AsyncIterator[TextIO]:
-    """A pipe to the log, which keeps a server's escape codes off the terminal. A failure gets its last lines."""
+    """Log a server's stderr with escape codes made harmless, and add its last lines to a failure's message."""
     reading, writing = os.pipe()
     last_lines: deque[str] = deque(maxlen=10)
 
@@ -68,7 +76,7 @@ async def _logged_stderr(label: str) -> AsyncIterator[TextIO]:
         with open(writing, "w") as stderr:
             yield stderr
     except Exception as error:
-        await asyncio.to_thread(reader.join, 1)  # not for good: the server's own children may hold the pipe
+        await asyncio.to_thread(reader.join, 1)  # briefly, since the server's children may hold the pipe open
         if said := "".join(last_lines.copy()).strip():
             raise ConnectError(f"{cause_of(error)}. It last wrote {said!r}") from error
         raise
@@ -101,7 +109,14 @@ def http(
     auth: httpx2.Auth | None = None,
     **options: Unpack[ServerOptions],
 ) -> Server:
-    """A server that speaks Streamable HTTP. `auth` takes the SDK's OAuth providers."""
+    """An MCP server that speaks Streamable HTTP. It connects when you open it with `async with`.
+
+    Args:
+        url: The server's MCP endpoint.
+        headers: Sent with every request, such as `Authorization`.
+        auth: Signs requests in, such as one of the MCP SDK's OAuth providers.
+        options: See `ServerOptions`.
+    """
     address = urlsplit(url := url.strip())
     if address.scheme not in ("http", "https") or not address.hostname:
         raise ValueError("The URL of an MCP server must start with http:// or https:// and a host.")
@@ -121,7 +136,7 @@ def http(
                 await _mark_lost_session(response)
                 refusal = response.status_code if response.is_error else None
 
-        timeout = httpx2.Timeout(30, read=None)  # a call has its own, and the stream of changes may idle
+        timeout = httpx2.Timeout(30, read=None)  # calls have their own, and notifications can be rare
         limits = httpx2.Limits(max_connections=None)
         try:
             async with httpx2.AsyncClient(

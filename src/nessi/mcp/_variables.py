@@ -43,7 +43,11 @@ class Variables:
 
 
 def _workspace_of(path: Path) -> Path:
-    """A user's own file serves every project. Its folder would hand a file server the whole home directory."""
+    """The project's folder.
+
+    For a user-wide file that is the current directory. The file's own folder would give a file server access
+    to the whole home directory.
+    """
     path = Path(os.path.abspath(path))
     folder = path.parent.parent if path.parent.name in (".vscode", ".cursor") else path.parent
     is_profile = path.match("User/*.json") or path.match("User/profiles/*/*.json")
