@@ -40,9 +40,15 @@ def instrument(
     meter_provider: metrics.MeterProvider | None = None,
     include_content: bool = False,
 ) -> Callable[[], None]:
-    """Report every loop in this process, until the returned function is called. A second call replaces the first.
+    """Report every loop in this process as spans and metrics. A second call replaces the first.
 
-    Messages, tool arguments and results, and the text of errors are left out unless `include_content` is set.
+    Args:
+        tracer_provider: Where spans go. The default is OpenTelemetry's global provider.
+        meter_provider: Where metrics go. The default is the global provider.
+        include_content: Also record prompts, messages, tool arguments and results, and the text of errors.
+
+    Returns:
+        A function that stops the reporting.
     """
     global _stop
     remove = nessi.observe(_Telemetry(tracer_provider, meter_provider, include_content).observe)
@@ -63,7 +69,7 @@ def instrument(
 class _Operation:
     span: trace.Span
     labels: _Attributes
-    """The attributes that metrics get too, so they must have few values."""
+    """The attributes that also go on metrics. Each must have only a few possible values."""
     shows_content: bool
 
     def set(self, attributes: Mapping[str, Any]) -> None:
@@ -214,9 +220,8 @@ def _model(provider: Provider) -> _Attributes:
 
 
 def _address(provider: Provider) -> _Attributes:
-    url = urlsplit(
-        provider.base_url if isinstance(provider, nessi.ai.HttpProvider | nessi.ai.Wrapper) else ""
-    )
+    has_url = isinstance(provider, nessi.ai.HttpProvider | nessi.ai.Wrapper)
+    url = urlsplit(provider.base_url if has_url else "")
     return {
         "server.address": url.hostname,
         "server.port": url.port or {"http": 80, "https": 443}.get(url.scheme),

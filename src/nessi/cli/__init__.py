@@ -8,6 +8,7 @@ __all__ = ["main"]
 
 
 def main() -> None:
+    """Run the `nessi` command with the arguments of this process, and exit with its status."""
     try:
         with needs_extra("cli"):
             from ._group import group

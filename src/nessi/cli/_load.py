@@ -33,7 +33,7 @@ def load_agent(spec: str) -> Agent:
 
 
 def load_type(spec: str) -> Any:
-    """pydantic would also take a function, and call it with what the model wrote."""
+    """Functions are refused, since pydantic would take one as a type and call it with what the model wrote."""
     found = load_object(spec, "FILE:TYPE, such as app.py:Receipt")
     is_alias = get_origin(found) or type(found).__name__ in ("TypeAliasType", "NewType")
     if not (is_alias or isinstance(found, type | ResponseFormat)):
@@ -42,7 +42,7 @@ def load_type(spec: str) -> Any:
 
 
 def load_module(path: Path) -> ModuleType:
-    """Run a file once. It can import its neighbours, but they hide no installed package."""
+    """Run a file once. It can import the files beside it, but installed packages of the same name win."""
     file = path.absolute()
     try:
         source = file.read_bytes()

@@ -1,4 +1,4 @@
-"""Keeps other people's text from driving the terminal.
+"""Escapes control characters, so that text from a model or a tool cannot control the terminal.
 
 Each character is judged alone, so it does not matter where a stream cuts an escape sequence.
 """

@@ -1,4 +1,4 @@
-"""The standard streams. Results go to standard output; all that is said about them goes to standard error."""
+"""The standard streams. Results go to standard output, and everything else to standard error."""
 
 import io
 import logging
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Terminal:
+    """Writes output, notes (whole lines on standard error) and asides (streamed text there) from any thread."""
+
     def __init__(self, *, as_json: bool = False) -> None:
         self._out = sys.stdout
         if isinstance(self._out, io.TextIOWrapper):
@@ -34,13 +36,13 @@ class Terminal:
         self.flush()
 
     def print_json(self, text: str) -> None:
-        """In UTF-8 for a program, since the escapes for a narrower encoding are not JSON's."""
+        """A pipe gets UTF-8, since Python's escapes for a narrower encoding are not valid JSON."""
         if not self.shows_output and isinstance(self._out, io.TextIOWrapper):
             self._out.reconfigure(encoding="utf-8", errors="backslashreplace")
         self.print(plain(text))
 
     def write(self, text: str) -> None:
-        """Write text that is plain already to standard output. It shows at the next `flush` or note."""
+        """Write text whose control characters are escaped already. It appears at the next `flush` or note."""
         if text:
             with self._lock:
                 self._end_aside()
@@ -98,7 +100,7 @@ class Terminal:
         with ExitStack() as stack:
             stack.callback(self._end_aside)
             stack.callback(setattr, logging, "lastResort", logging.lastResort)
-            logging.lastResort = _Notes(self)  # which yields to any logging that the user sets up
+            logging.lastResort = _Notes(self)  # used only if the user sets up no logging
             if not self.shows_output:  # a program that a tool starts inherits the descriptor
                 own = open(os.dup(1), "w", encoding=self._out.encoding, errors=self._out.errors)  # noqa: SIM115
                 self._out = stack.enter_context(own)

@@ -1,4 +1,4 @@
-"""A stored conversation as lines with their styles. No text in it can pass for another speaker's line."""
+"""A stored conversation as lines with their styles. No message can fake another speaker's line."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -116,5 +116,5 @@ def _joined(blocks: Sequence[nessi.Block]) -> list[nessi.Block]:
 
 
 def _spoken(speaker: str, text: str) -> str:
-    """Further lines are indented."""
+    """Further lines are indented, so that none can look like the start of a message."""
     return f"{speaker}: " + lines(text).rstrip("\n").replace("\n", "\n  ")

@@ -51,20 +51,15 @@ def waiting(request: ToolActionRequest) -> str:
     return f"{text}: {request.message}" if request.message else text
 
 
-def source(number: int, citation: Citation) -> str:
-    return (
-        f"[{number}] {' '.join(filter(None, (citation.title, citation.url))) or citation.quote or 'unnamed'}"
-    )
-
-
 def sources(citations: Iterable[Citation]) -> list[str]:
-    """Each once, however many of its passages were quoted."""
+    """A numbered line for each source, however many of its passages were quoted."""
     distinct = {each.url or each.title or each.quote: each for each in citations}
-    return [source(number, each) for number, each in enumerate(distinct.values(), 1)]
+    names = (" ".join(filter(None, (each.title, each.url))) or each.quote for each in distinct.values())
+    return [f"[{number}] {name or 'unnamed'}" for number, name in enumerate(names, 1)]
 
 
 def vendor_step(block: VendorBlock) -> str:
-    """With its query or its code. The rest of its data is long, and mostly encrypted."""
+    """The step's name, and its query or code. The rest of its data is long, and mostly encrypted."""
     places = [block.data, *(each for each in block.data.values() if isinstance(each, dict))]
     hints = (place.get(key) for key in ("query", "queries", "url", "code", "command") for place in places)
     hint = next(filter(None, hints), None)

@@ -1,9 +1,14 @@
 """`nessi worker`: runs an agent's loops for Temporal."""
 
+import asyncio
+import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from ._load import load_agent, load_object
+from ._setup import mistakes
 
 if TYPE_CHECKING:
     from temporalio.client import Client
@@ -64,12 +69,8 @@ def worker(
     grace: float,
 ) -> None:
     """Run an agent as a Temporal worker, until SIGTERM or Ctrl-C."""
-    import asyncio
-    import signal
-
     from ..stores import Postgres
     from ..temporal import Worker
-    from ._load import load_agent
 
     agent, make_deps, make_credits = load_agent(spec), _load_function(deps), _load_function(credits)
 
@@ -100,15 +101,11 @@ def worker(
             await stop.wait()
             click.echo("Handing the running loops to other workers.", err=True)
 
-    try:
+    with mistakes():
         asyncio.run(serve())
-    except ValueError as error:
-        raise click.ClickException(str(error)) from error
 
 
 def _load_function(spec: str | None) -> Callable[[str], Any] | None:
-    from ._load import load_object
-
     if spec is None:
         return None
     if not callable(found := load_object(spec)):

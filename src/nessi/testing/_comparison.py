@@ -17,9 +17,8 @@ _ABSENT = object()
 
 
 def described(request: Request) -> dict[str, Any]:
-    options = {name: value for name, value in asdict(request).items() if value is not None}
-    options.pop("conversation", None)
-    del options["new_messages"], options["messages"]
+    options = asdict(request)
+    del options["conversation"], options["new_messages"], options["messages"]
     options["extra_body"] = _without_secrets(request.extra_body) or None
     options["tools"] = [
         _without_secrets(tool.definition) if isinstance(tool, VendorTool) else tool for tool in request.tools
@@ -31,7 +30,7 @@ def described(request: Request) -> dict[str, Any]:
 
 
 def _messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Calls are numbered, and results are in the order of their calls, whichever tool was the faster."""
+    """Replace call ids with numbers, and sort results by their calls, since parallel tools end in any order."""
     numbers: dict[str, int] = {}
     calls = 0
     plain: list[dict[str, Any]] = []

@@ -18,13 +18,17 @@ Opener: TypeAlias = Callable[[str], Store]
 Check: TypeAlias = Callable[[Opener], Awaitable[None]]
 
 STORE_CHECKS: list[Check] = []
-"""The checks of `check_store` one by one, to parametrise a test with."""
+"""The separate checks of `check_store`, to parametrise a test with. Call one as `await check(open_store)`."""
 
 _AWKWARD_TEXT = "NUL \0 \\u0000 \\ ' \" %s $1 \r\n \x1e \u2028 \ufeff é 😀"
 
 
 async def check_store(open_store: Opener) -> None:
-    """Run every check. `open_store(id)` gives the store of that conversation, which is empty at first."""
+    """Check that a store of your own does what nessi relies on. The first failing check raises.
+
+    Args:
+        open_store: A function from a conversation's id to its store. A new id must give an empty store.
+    """
     for check in STORE_CHECKS:
         try:
             await check(open_store)
@@ -81,11 +85,8 @@ async def similar_and_odd_ids_are_separate_conversations(open_store: Opener) -> 
     for ending in endings:
         loaded = await open_store(start + ending).load(0)
         _expect(f"The log whose id ends in {ending!a}", list(loaded), _records(ascii(ending)))
-    _expect(
-        "The number of keys",
-        len({store.key for store in [open_store(start + e) for e in endings]}),
-        len(endings),
-    )
+    stores = [open_store(start + ending) for ending in endings]
+    _expect("The number of keys", len({store.key for store in stores}), len(endings))
 
 
 @_check

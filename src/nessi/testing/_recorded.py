@@ -1,14 +1,13 @@
 """Records a provider's replies, and replays them.
 
-A reply is found by its request, not by its place, so loops may run in any order. While recording, a reply is
-first saved and then replayed, so that the first run of a test sees just what all later ones will.
+A reply is looked up by its request, so loops may run in any order. While recording, each reply is first saved
+and then replayed, so that the first run of a test sees exactly what later runs will.
 """
 
 import asyncio
 import hashlib
 import json
 import os
-import re
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -21,7 +20,6 @@ from msgspec.structs import replace
 
 from nessi.ai import (
     AssistantMessage,
-    Block,
     BlockDelta,
     BlockEnd,
     BlockStart,
@@ -33,8 +31,6 @@ from nessi.ai import (
     ProviderError,
     Request,
     ResponseFormat,
-    Text,
-    Thinking,
     ToolCall,
     Wrapper,
     WritingProvider,
@@ -43,6 +39,7 @@ from nessi.ai import (
 )
 
 from ._comparison import described, difference
+from ._words import words
 
 
 class _Exchange(Struct, omit_defaults=True):
@@ -64,9 +61,13 @@ class _Recording(Struct):
 
 
 class Recorded(WritingProvider):
-    """Replays the recording at `path`. If there is none yet, it asks `provider` and makes one.
+    """A provider that records a real model's replies once, and replays them afterwards without a key.
 
     A request that is not in the recording raises a `ProviderError` that shows where it differs.
+
+    Args:
+        path: The JSON file of the recording. Delete it to record again.
+        provider: The model to ask if there is no recording yet. Without it, a missing file is an error.
     """
 
     def __init__(self, path: str | os.PathLike[str], provider: Provider | str | None = None) -> None:
@@ -94,7 +95,8 @@ class Recorded(WritingProvider):
         known, key = self._recording.native_formats, _digest(response_format.schema)
         if self._source:
             known[key] = self._source.supports_format(response_format)
-        return known.get(key, any(known.values()))  # so that a changed schema shows as that, and no more
+        # For an unknown schema, answer as for the others, so that the request differs only in its schema.
+        return known.get(key, any(known.values()))
 
     async def send(self, request: Request, outlet: Outlet) -> Completion:
         exchange = await self._record(self._source, request) if self._source else self._find(request)
@@ -105,7 +107,7 @@ class Recorded(WritingProvider):
         for index, block in enumerate(message.content):
             call_id, name = block.id if isinstance(block, ToolCall) else None, getattr(block, "name", None)
             reply.relay(BlockStart("block", index, block.type, call_id, name))
-            for word in re.findall(r"\s*\S+|\s+", _streamed_text(block)):
+            for word in words(block):
                 reply.relay(BlockDelta("block", block.type, word))
                 await outlet.flush()
                 await asyncio.sleep(0)
@@ -125,7 +127,7 @@ class Recorded(WritingProvider):
         try:
             completion = await source.send(request, Outlet())
         except ProviderError as error:
-            if error.reason in ("auth", "connection", "connect"):  # these tell of this machine only
+            if error.reason in ("auth", "connection", "connect"):  # about this machine, not the model
                 raise
             exchange.error = error.issue
         else:
@@ -152,15 +154,6 @@ class Recorded(WritingProvider):
             candidates = unused or [each.request for each in self._recording.exchanges]
             problem = f"This request differs from the nearest in {self._path} {difference(candidates, asked)}"
         raise ProviderError(f"{problem}\nTo record anew, delete the file.", reason="recording")
-
-
-def _streamed_text(block: Block) -> str:
-    match block:
-        case Text(text=text) | Thinking(thinking=text):
-            return text
-        case ToolCall():
-            return to_json(block.args)
-    return ""
 
 
 def _digest(value: object) -> str:

@@ -1,5 +1,6 @@
+"""A provider whose replies the test writes."""
+
 import asyncio
-import re
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias
@@ -22,19 +23,23 @@ from nessi.ai import (
     VendorBlock,
     WritingProvider,
     estimate_tokens,
-    to_json,
 )
+
+from ._words import words
 
 Piece: TypeAlias = str | Block | Exception
 Script: TypeAlias = Piece | Sequence[Piece] | AssistantMessage
 
 
 class Scripted(WritingProvider):
-    """A provider that gives these replies in turn, word by word, and keeps the `requests` that it got.
+    """A provider for tests. It answers each request with the next of your replies, streamed word by word.
 
-    A reply is a string, a block, an exception to raise, a list of those, an `AssistantMessage` (for its
-    usage and stop reason), or a function from the request to one of these. A request too many is an
-    error, unless `repeat` starts the replies again.
+    Args:
+        replies: Each is a string, a block, an exception to raise, a list of those, an `AssistantMessage`
+            (to set the usage and the stop reason), or a function from the request to any of these.
+        repeat: Start over after the last reply. Otherwise a further request fails.
+        context_window: The model's window, in tokens.
+        native_formats: Act as a model that takes a JSON Schema for typed output.
     """
 
     name = model = "scripted"
@@ -47,14 +52,16 @@ class Scripted(WritingProvider):
         native_formats: bool = False,
     ) -> None:
         self.requests: list[Request] = []
+        """The requests so far, in order."""
         self.unused = deque(replies)
+        """The replies that have not been given yet."""
         self.context_window = context_window
         self._repeat = repeat
         self._native_formats = native_formats
 
     @staticmethod
     def call(name: str, /, **args: object) -> ToolCall:
-        """A call whose id nessi makes up."""
+        """A reply, or a block of one, that calls the tool `name` with these arguments."""
         return ToolCall("", name, args)
 
     def supports_format(self, response_format: ResponseFormat) -> bool:
@@ -75,16 +82,11 @@ class Scripted(WritingProvider):
                 reply.add(block)
                 await outlet.flush()
                 continue
-            if isinstance(block, ToolCall):
-                draft, text = reply.start("tool_call", block.id, block.name), to_json(block.args)
-            else:
-                draft, text = (
-                    reply.start(block.type),
-                    block.text if isinstance(block, Text) else block.thinking,
-                )
+            call = (block.id, block.name) if isinstance(block, ToolCall) else ()
+            draft = reply.start(block.type, *call)
             draft.signature, draft.extra = block.signature, block.extra
             draft.citations = block.citations if isinstance(block, Text) else ()
-            for word in re.findall(r"\s*\S+|\s+", text):
+            for word in words(block):
                 reply.write(draft, word)
                 written += 1
                 await outlet.flush()
