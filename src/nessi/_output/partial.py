@@ -1,7 +1,7 @@
 """`OutputDelta`s for a value that is being written. Each needs all the text so far parsed again.
 
-So that a long value costs linear time, the next one waits until the text has grown by a sixteenth, or, in a slow
-stream, until parsing would take no more than a fiftieth of the time.
+So that a long value costs linear time, the next one waits until the text has grown by an eighth. A slow
+stream also gets one every 80 ms, unless parsing would then take more than a fiftieth of the time.
 """
 
 import re
@@ -17,7 +17,7 @@ from .goal import SUBMIT
 from .types import OutputType
 
 _SHORT = 2048
-_LEAST_SECONDS = 0.05
+_LEAST_SECONDS = 0.08
 _OPENING = re.compile(r"\{|^[ \t]*\[", re.M)  # "[1]" in a sentence is a citation
 
 
@@ -67,7 +67,7 @@ class PartialOutput:
 
         started, text, partial = time.perf_counter(), "".join(self._parts), None
         self._parts, self._parsed_size = [text], self._size
-        self._due_size = self._size + (self._size - _SHORT) // 16
+        self._due_size = self._size + (self._size - _SHORT) // 8
         if opening := _OPENING.search(text):
             with suppress(ValueError):
                 partial = from_json(
