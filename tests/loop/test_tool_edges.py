@@ -24,6 +24,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field, field_serializer
 
 import nessi
+from nessi.testing import Scripted
 from tests.support.loops import agent_of, call, collect
 
 if TYPE_CHECKING:
@@ -488,3 +489,49 @@ def test_a_plain_tool_imports_no_parser():
         "assert not {'docstring_parser', 'jsonschema'} & sys.modules.keys()"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+async def plain(text: str, count: int, share: float = 1, is_on: bool = False, note: str = None) -> str:  # noqa: RUF013
+    return repr((text, count, share, is_on, note))
+
+
+async def annotated(
+    text: Annotated[str, ""],
+    count: int,
+    share: float = 1,
+    is_on: bool = False,
+    note: str = None,  # noqa: RUF013
+) -> Annotated[str, ""]:
+    return repr((text, count, share, is_on, note))
+
+
+@pytest.mark.parametrize("name", ["text", "count", "share", "is_on", "note", "other"])
+async def test_plain_hints_are_checked_as_pydantic_checks_them(name):
+    assert nessi.to_json(nessi.tool(plain).spec.parameters) == nessi.to_json(
+        nessi.tool(annotated).spec.parameters
+    )
+    for value in (..., None, "", "7", "é", "\ud800", 1, 2**53 + 1, 10**400, 2.0, 2.5, True, [], {}):
+        args = {key: each for key, each in {"text": "a", "count": 1, name: value}.items() if each is not ...}
+        outcomes = []
+        for function in (plain, annotated):
+            model = Scripted(nessi.ToolCall("c1", "f", args), "Done.")
+            await nessi.Agent(model, tools=[nessi.tool(function, name="f")]).run("Go")
+            outcomes.append(model.requests[-1].messages[-1].result)
+        assert outcomes[0] == outcomes[1]
+
+
+def test_a_plain_tool_runs_without_importing_pydantic():
+    program = """if True:
+        import sys, nessi
+        from nessi.testing import Scripted
+
+        def weather(city: str, days: float = 3) -> str:
+            return f"{days} days of rain in {city}"
+
+        model = Scripted(Scripted.call("weather", city="Oslo", days=2), lambda sent: sent.messages[-1].result)
+        print(nessi.wait(nessi.Agent(model, tools=[weather]).run("Go")).text, "pydantic" in sys.modules)
+    """
+    printed = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    ).stdout
+    assert printed == "2.0 days of rain in Oslo False\n"

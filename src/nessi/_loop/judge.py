@@ -14,7 +14,7 @@ from .._log.journal import Journal
 from .._log.loops import LoopState
 from .._output.goal import Check, Goal, Rejected, submissions
 from .._output.types import output_type
-from ..ai import Issue, NessiError, ToolResultMessage, UserMessage
+from ..ai import Issue, NessiError, ToolResultMessage
 from ..records import Steered
 from .control import Ended
 from .reporter import Reporter
@@ -36,9 +36,11 @@ class Judge:
     async def has_answer(self, speaker: Speaker) -> bool:
         conversation, loop, goal = self._journal.conversation, self._loop, speaker.goal
         # A cancelled loop stores its steering before the results of the calls that were open.
-        last = next((each for each in reversed(conversation.messages) if each.role != "tool_result"), None)
-        if isinstance(last, UserMessage):
-            return False
+        for message in reversed(conversation.messages):
+            if message.role == "user":
+                return False
+            if message.role == "assistant":
+                break
         if loop.result:
             self.data, self.value = loop.result.result, typed_result(self._author(speaker), loop.result)
             return True

@@ -28,7 +28,7 @@ class OutputType:
         else:
             from pydantic import PydanticUserError, TypeAdapter
 
-            from .._tools.signature import schema_of
+            from .._tools.adapters import schema_of
 
             try:
                 self._adapter = TypeAdapter(annotation)
@@ -58,7 +58,7 @@ class OutputType:
             return copy_json(data)
         from pydantic import ValidationError
 
-        from .._tools.signature import explain
+        from .._tools.adapters import explain
 
         try:
             value = self._adapter.validate_json(text := encode(data))

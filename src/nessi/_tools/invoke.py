@@ -11,28 +11,30 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from types import CoroutineType
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .._base.callbacks import settled
-from .._base.json import copy_json, encode
+from .._base.json import copy_json, encode, scrub
 from .._context import ToolContext
 from .._errors import LoopError, ToolError, logger
 from .._events import ToolResult
 from ..ai import File, HistoricalResult, Issue, ToolCall, ToolResultMessage
 from .definition import AnyTool
 from .results import FailureReason, Outcome, failure
-from .values import NotJson, check_length, drained, normalise, with_exact_integers
+from .values import NotJson, check_length, drained, is_plain, normalise, with_exact_integers
 
 
-class _Output(NamedTuple):
+class _Output(Struct):
     value: object
     result: object
     files: Sequence[File]
 
 
-class _Unusable(NamedTuple):
+class _Unusable(Struct):
     error: BaseException
     reason: FailureReason = "invalid_output"
 
@@ -48,7 +50,7 @@ def check_arguments(tool: AnyTool, call: ToolCall) -> dict[str, Any] | Outcome:
     except (Exception, SystemExit) as error:
         from pydantic import ValidationError
 
-        from .signature import explain
+        from .adapters import explain
 
         if isinstance(error, ValidationError):
             problems = explain(error)
@@ -59,31 +61,49 @@ def check_arguments(tool: AnyTool, call: ToolCall) -> dict[str, Any] | Outcome:
 
 
 async def call_tool(tool: AnyTool, args: dict[str, Any], context: ToolContext[Any] | None) -> object:
-    """What `returned` takes. A lazy result is read here, so within the timeout and in the tool's own thread."""
-    if not tool.signature:
+    """Gives what `returned` takes. A lazy result is read here, so within the timeout and in the tool's thread."""
+    if not (signature := tool.signature):
         call = partial(tool.function, args, context)
-    elif parameter := tool.signature.context_parameter:
-        call = partial(tool.function, **args, **{parameter: context})
+    elif signature.context_parameter:
+        call = partial(tool.function, **args, **{signature.context_parameter: context})
     else:
         call = partial(tool.function, **args)
-    is_awaited = True
+    value: Any = call() if tool.is_async else await _call_in_thread(tool, call)
+    if type(value) is CoroutineType or inspect.isawaitable(value):
+        value = await value
+    if type(value) is not str:
+        if isinstance(value, _Output | _Unusable):
+            return value
+        try:
+            value = await _items(value) if isinstance(value, Iterator | AsyncIterator) else value
+        except Exception as error:
+            return _cut_short(error)
+    return _read(tool, value)
 
-    def call_and_read() -> object:
-        value = call()
-        is_async = inspect.isawaitable(value) or isinstance(value, AsyncIterator)
-        return value if is_async else _read(tool, value, lambda: is_awaited)
 
-    try:
-        value = await settled(call() if tool.is_async else await _in_thread(call_and_read, tool.name))
-    finally:
-        is_awaited = False
-    if isinstance(value, _Output | _Unusable):
-        return value
-    try:
-        value = await _items(value) if isinstance(value, Iterator | AsyncIterator) else value
-    except Exception as error:
-        return _cut_short(error)
-    return _read(tool, value, lambda: True)
+async def _call_in_thread(tool: AnyTool, call: Callable[[], object]) -> object:
+    """A thread for each call: a pool would fill up with stuck tools, and hold up the interpreter's exit."""
+    loop = asyncio.get_running_loop()
+    done: asyncio.Future[tuple[object, BaseException | None]] = loop.create_future()
+
+    def run() -> None:
+        outcome: tuple[object, BaseException | None]
+        try:
+            value = call()
+            is_async = inspect.isawaitable(value) or isinstance(value, AsyncIterator)
+            outcome = value if is_async else _read(tool, value, lambda: not done.cancelled()), None
+        except BaseException as error:
+            outcome = None, error
+        with suppress(RuntimeError):  # the event loop has closed
+            loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
+
+    threading.Thread(
+        target=contextvars.copy_context().run, args=(run,), name=f"nessi-{tool.name}", daemon=True
+    ).start()
+    value, error = await done
+    if error:
+        raise error
+    return value
 
 
 async def _items(iterator: Iterator[object] | AsyncIterator[object]) -> list[object]:
@@ -103,7 +123,10 @@ async def _items(iterator: Iterator[object] | AsyncIterator[object]) -> list[obj
     return items
 
 
-def _read(tool: AnyTool, value: object, is_wanted: Callable[[], bool]) -> _Output | _Unusable:
+def _read(tool: AnyTool, value: object, is_wanted: Callable[[], bool] = lambda: True) -> _Output | _Unusable:
+    returns = tool.signature.returns if tool.signature else Any
+    if (returns is type(value) or returns is Any) and is_plain(value):
+        return _Output(value, scrub(value) if type(value) is str else value, ())
     try:
         value = drained(value, is_wanted)
     except Exception as error:
@@ -124,6 +147,7 @@ def _cut_short(error: Exception) -> _Unusable:
 
 
 def _read_answer(tool: AnyTool, answer: ToolResult) -> _Output | _Unusable:
+    """A client's result."""
     adapter = tool.signature.output if tool.signature else None
     if answer.files or not adapter:
         return _Output(answer.result, answer.result, answer.files)
@@ -132,29 +156,6 @@ def _read_answer(tool: AnyTool, answer: ToolResult) -> _Output | _Unusable:
         return _Output(value, *normalise(value, adapter))
     except (Exception, SystemExit) as error:
         return _Unusable(error)
-
-
-async def _in_thread(call: Callable[[], object], name: str) -> object:
-    """A thread for each call: a pool would fill up with stuck tools, and hold up the interpreter's exit."""
-    loop = asyncio.get_running_loop()
-    done: asyncio.Future[tuple[object, BaseException | None]] = loop.create_future()
-
-    def run() -> None:
-        outcome: tuple[object, BaseException | None]
-        try:
-            outcome = call(), None
-        except BaseException as error:
-            outcome = None, error
-        with suppress(RuntimeError):  # the event loop has closed
-            loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
-
-    threading.Thread(
-        target=contextvars.copy_context().run, args=(run,), name=f"nessi-{name}", daemon=True
-    ).start()
-    value, error = await done
-    if error:
-        raise error
-    return value
 
 
 def crashed(call: ToolCall, error: BaseException) -> Outcome:
@@ -183,7 +184,7 @@ async def returned(
                 ToolResultMessage(call.id, call.name, output.result, True, files=output.files), issue
             )
         output = _read_answer(tool, output)
-    if isinstance(output, _Unusable):
+    if type(output) is _Unusable:
         logger.error("The output of %s cannot be used.", call.name, exc_info=output.error)
         return failure(call, output.reason, f"The tool ran, but its output is invalid: {_why(tool, output)}")
     assert isinstance(output, _Output)
@@ -204,7 +205,7 @@ async def returned(
 def _why(tool: AnyTool, output: _Unusable) -> str:
     from pydantic import ValidationError
 
-    from .signature import explain_output
+    from .adapters import explain_output
 
     if isinstance(output.error, NotJson | ToolError):
         return str(output.error)

@@ -1,88 +1,27 @@
-"""From a function's type hints and docstring to its schema and validators. Imports pydantic."""
+"""From a function's type hints and docstring to its schema and validators.
+
+Importing pydantic is a third of a program's start. So where every hint is `str`, `int`, `float` or `bool`, the
+schema is written here, and values of exactly those types are taken as they are. pydantic decides on all else.
+"""
 
 import inspect
+import math
 import re
-import traceback
-import typing
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from inspect import Parameter
-from types import GenericAlias, UnionType
-from typing import Annotated, Any, NotRequired, Required, Union, cast, get_args, get_origin
-
-import typing_extensions
-from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
-from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import ErrorDetails
-from typing_extensions import ReadOnly, get_type_hints, is_typeddict
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
 
 from .._base.callbacks import layers, resolve_hints, unresolved_signature
-from .._base.json import encode
+from .._base.json import encode, scrub
 from .._context import ToolContext
 from .docstrings import read_docstring
 
-_ABSENT = object()
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
-
-class _Untitled(GenerateJsonSchema):
-    """A field's title only repeats its name, and costs tokens in every request."""
-
-    def field_title_should_be_set(self, schema: object) -> bool:
-        return False
-
-    def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        """Marked, so that its digits are kept where those of a float need not be."""
-        marked = super().decimal_schema(schema)
-        marked.get("anyOf", [marked])[-1]["format"] = "decimal"
-        return marked
-
-
-def schema_of(adapter: TypeAdapter[Any]) -> dict[str, Any]:
-    return adapter.json_schema(schema_generator=_Untitled)
-
-
-def explain(error: ValidationError) -> str:
-    """What is wrong with what a model wrote, and where, without the values, which may be secret."""
-    problems = error.errors(include_url=False, include_input=False)
-    return "; ".join(
-        f"{'.'.join(map(str, each['loc'])) or 'value'}: {_complaint(each)}" for each in problems[:10]
-    )
-
-
-def _complaint(problem: ErrorDetails) -> str:
-    """A validator's own words are for the model. Those of a library that it called may hold secrets."""
-    cause = problem.get("ctx", {}).get("error")
-    if isinstance(cause, Exception):
-        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
-        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-        own = [package for package in packages if package != "pydantic"]
-        if own and own[0] != own[-1]:
-            return f"Refused with {type(cause).__name__}"
-    return problem["msg"]
-
-
-def explain_output(error: ValidationError, adapter: TypeAdapter[Any]) -> str:
-    """Only declared fields and the types of error: messages and a dict's keys can quote the tool's data."""
-    declared = set(_words(adapter.core_schema))
-
-    def shown(step: str | int) -> str:
-        is_index = isinstance(step, int) and "keys_schema" not in declared
-        return str(step) if is_index or step in declared else "*"
-
-    problems = error.errors(include_url=False, include_input=False)
-    return "; ".join(
-        f"{'.'.join(map(shown, each['loc'])) or 'value'}: {each['type']}" for each in problems[:10]
-    )
-
-
-def _words(schema: object) -> Iterator[str]:
-    if isinstance(schema, str):
-        yield schema
-    elif isinstance(schema, dict):
-        yield from _words([*schema, *(value for key, value in schema.items() if key != "default")])
-    elif isinstance(schema, list | tuple):
-        for part in schema:
-            yield from _words(part)
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
 class Signature:
@@ -114,10 +53,15 @@ class Signature:
                 for each in reversed(_by_name(parameter, hints[parameter.name], scope))
                 if each.name not in hidden
             }
-            self._arguments = _arguments_adapter(list(reversed(offered.values())))
-            self.parameters = schema_of(self._arguments)
-            self.output = _output_adapter(signature.return_annotation, written, scope)
-        except (NameError, PydanticUserError, TypeError) as error:
+            self._offered = list(reversed(offered.values()))
+            self._plain: list[tuple[str, type, Any]] | None = None
+            if all(map(_is_plain, self._offered)):
+                self._plain = [(each.name, each.annotation, each.default) for each in self._offered]
+            self.parameters = self._schema()
+            self.returns = _return_type(signature.return_annotation, written, scope)
+            if self.returns not in (NoneType, *_JSON_TYPES):
+                _ = self.output  # now, so that a mistake in it is raised where the tool is declared
+        except (NameError, TypeError) as error:
             raise TypeError(
                 f"Cannot make a tool of {getattr(written, '__name__', written)}: {error}"
             ) from error
@@ -130,11 +74,86 @@ class Signature:
             texts = dict.fromkeys([properties[name].get("description"), notes[name]])
             properties[name]["description"] = "\n".join(filter(None, texts))
 
-    def validate(self, args: Mapping[str, object]) -> dict[str, Any]:
-        """As JSON, so that strict types work and the tool gets a copy of its own."""
+    def validate(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments to call the function with, in a copy of its own. Raises pydantic's `ValidationError`."""
         if self._none_by_default:  # `x: str = None` takes null, whatever its hint says
             args = {k: v for k, v in args.items() if v is not None or k not in self._none_by_default}
-        return self._arguments.validate_json(encode(args))
+        if self._plain is not None and (taken := _taken_as_they_are(self._plain, args)) is not None:
+            return taken
+        return self._arguments.validate_json(encode(args))  # as JSON, so that strict types work
+
+    @cached_property
+    def output(self) -> "TypeAdapter[Any] | None":
+        """Validates a result. None if there is nothing to check."""
+        if self.returns is Any:
+            return None
+        from .adapters import output_adapter
+
+        return output_adapter(self.returns)
+
+    @cached_property
+    def _arguments(self) -> "TypeAdapter[dict[str, Any]]":
+        from .adapters import arguments_adapter
+
+        return arguments_adapter(self._offered)
+
+    def _schema(self) -> dict[str, Any]:
+        if self._plain is None:
+            from pydantic import PydanticUserError
+
+            from .adapters import schema_of
+
+            try:
+                return schema_of(self._arguments)
+            except PydanticUserError as error:
+                raise TypeError(str(error)) from error
+        properties = {
+            name: ({} if default is Parameter.empty else {"default": default}) | {"type": _JSON_TYPES[kind]}
+            for name, kind, default in self._plain
+        }
+        required = [name for name, schema in properties.items() if "default" not in schema]
+        schema = {
+            "additionalProperties": False,
+            "properties": properties,
+            "required": required,
+            "type": "object",
+        }
+        return {key: value for key, value in schema.items() if value != []}
+
+
+def _taken_as_they_are(plain: list[tuple[str, type, Any]], args: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The arguments with their defaults, or None if pydantic has to look at them."""
+    taken = {}
+    for name, kind, default in plain:
+        value = args.get(name, default)
+        if name not in args:
+            if default is Parameter.empty:
+                return None
+        elif kind is float and type(value) is int and abs(value) < 2**53:
+            value = float(value)
+        elif kind is not type(value) or (type(value) is float and not math.isfinite(value)):
+            return None
+        elif type(value) is str:
+            value = scrub(value)
+        taken[name] = value
+    return taken if args.keys() <= taken.keys() else None
+
+
+def _is_plain(parameter: Parameter) -> bool:
+    hint, default = parameter.annotation, parameter.default
+    if type(hint) is not type or hint not in _JSON_TYPES:
+        return False
+    if type(default) is float:
+        return math.isfinite(default)
+    return default is Parameter.empty or type(default) in (str, int, bool, NoneType)
+
+
+def _return_type(hint: object, written: object, scope: Mapping[str, Any] | None) -> Any:
+    """`Any` for a hint that cannot be resolved. The model never sees it, so that is no mistake."""
+    try:
+        return resolve_hints({"return": hint}, written, scope)["return"]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Any
 
 
 def _docstring(written: object) -> str:
@@ -144,64 +163,15 @@ def _docstring(written: object) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
-def _output_adapter(
-    hint: object, written: object, scope: Mapping[str, Any] | None
-) -> TypeAdapter[Any] | None:
-    """None where the hint gives pydantic nothing to check. The model never sees it, so that is no mistake."""
-    try:
-        resolved = resolve_hints({"return": hint}, written, scope)["return"]
-        # A bare BaseModel has no fields, so writing a result by it would give {}.
-        if resolved is Any or getattr(resolved, "__module__", "") == "pydantic.main":
-            return None
-        if get_origin(resolved) in (Iterable, Iterator, AsyncIterable, AsyncIterator) and get_args(resolved):
-            resolved = GenericAlias(list, get_args(resolved))  # it has been read by the time it is checked
-        adapter: TypeAdapter[Any] = TypeAdapter(resolved)
-        adapter.rebuild()  # raises if a field's type is unknown
-    except PydanticUserError as error:
-        if error.code in ("schema-for-unknown-type", "typed-dict-version", "class-not-fully-defined"):
-            return None
-        raise  # a mistake in a validator, which must not go unnoticed
-    except (NameError, AttributeError, SyntaxError, TypeError):
-        return None
-    return adapter
-
-
 def _by_name(parameter: Parameter, hint: Any, scope: Mapping[str, Any] | None) -> list[Parameter]:
     """The parameter with its resolved hint, or for `**settings: Unpack[Lamp]` one for each key."""
     if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
         return [parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint)]
     if parameter.kind is not parameter.VAR_KEYWORD:
         raise TypeError(f"a model passes arguments by name, which {parameter} does not allow.")
-    keys = get_args(hint)[0] if get_origin(hint) in (typing.Unpack, typing_extensions.Unpack) else None
-    if keys is None or not is_typeddict(keys):
-        raise TypeError(f"a model passes arguments by name, so {parameter} needs Unpack[a TypedDict].")
-    parameters = []
-    for name, inner in get_type_hints(keys, localns=scope, include_extras=True).items():
-        inner, marks = _unmarked(inner)
-        is_required = Required in marks or (name in keys.__required_keys__ and NotRequired not in marks)
-        default = Parameter.empty if is_required else Field(default_factory=lambda: _ABSENT)
-        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=inner))
-    return parameters
+    from .adapters import unpacked
 
-
-def _unmarked(hint: Any) -> tuple[Any, list[object]]:
-    """A TypedDict's hint without `Required` and its like, and those marks."""
-    origin, args = get_origin(hint), get_args(hint)
-    if origin not in (Required, NotRequired, ReadOnly, Annotated):
-        return hint, []
-    inner, marks = _unmarked(args[0])
-    return (Annotated[inner, *args[1:]], marks) if origin is Annotated else (inner, [*marks, origin])
-
-
-def _arguments_adapter(parameters: list[Parameter]) -> TypeAdapter[dict[str, Any]]:
-    """pydantic validates a function's arguments by calling it, so it gets one that returns them."""
-
-    def arguments(**validated: object) -> object:
-        return {name: value for name, value in validated.items() if value is not _ABSENT}
-
-    arguments.__annotations__ = {each.name: each.annotation for each in parameters}
-    vars(arguments)["__signature__"] = inspect.Signature(parameters)
-    return TypeAdapter(cast(Any, arguments))
+    return unpacked(parameter, hint, scope)
 
 
 def _is_context(hint: object) -> bool:

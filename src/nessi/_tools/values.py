@@ -31,13 +31,18 @@ _TO_LIST = ("tolist", "to_dicts", "to_list", "to_pylist")  # of NumPy, array, Po
 
 
 class NotJson(ValueError):
-    pass
+    """Its text is safe to show."""
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a single JSON value that needs no converting."""
+    return type(value) in (str, bool) or value is None or (type(value) is int and abs(value) < 2**63)
 
 
 def normalise(value: object, adapter: "TypeAdapter[Any] | None" = None) -> tuple[Any, Sequence[File]]:
     """A value as JSON data of its own, and the files that it held, each leaving a note in its place."""
-    if type(value) is str:
-        return scrub(value), ()
+    if is_plain(value):
+        return scrub(value) if type(value) is str else value, ()
     from pydantic_core import to_jsonable_python
 
     files: list[File] = []
