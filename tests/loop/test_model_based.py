@@ -5,7 +5,6 @@ the world keeps every effect that had happened before the next record was writte
 """
 
 import asyncio
-import itertools
 import random
 from dataclasses import dataclass, field
 
@@ -14,50 +13,15 @@ import pytest
 import nessi
 from nessi.ai import ProviderError
 from nessi.testing import Scripted
-from tests.support.loops import ListStore, assert_balanced
+from tests.support.loops import assert_balanced
+from tests.support.worlds import BaseWorld, Unreliable, effect
 
 TOOLS = ["plain", "side_by_side", "guarded", "safe", "client", "failing", "unknown"]
 
 
 @dataclass
-class World:
-    random: random.Random
-    rows: list
-    chaos: float
-    starts: list = field(default_factory=list)
-    """Each with the length of the log at the time."""
+class World(BaseWorld):
     approved: set = field(default_factory=set)
-    numbers: object = field(default_factory=itertools.count)
-    faults: list = field(default_factory=list)
-    """What tools and the model saw go wrong; an assertion there would only become an error result."""
-
-    def unlucky(self):
-        return self.random.random() < self.chaos
-
-
-class Unreliable(ListStore):
-    def __init__(self, world):
-        super().__init__()
-        self.world, self.rows = world, world.rows
-
-    async def append(self, records, expected_length):
-        await asyncio.sleep(0)
-        if self.world.unlucky():
-            raise nessi.StoreError("before the commit")
-        await super().append(records, expected_length)
-        await asyncio.sleep(0)
-        if self.world.unlucky():
-            raise nessi.StoreError("after the commit")
-
-
-async def effect(ctx: nessi.ToolContext[World]) -> str:
-    world = ctx.deps
-    if any(key == ctx.idempotency_key for key, _ in world.starts):
-        world.faults.append(f"{ctx.call_id} started twice")
-    world.starts.append((ctx.idempotency_key, len(world.rows)))
-    for _ in range(world.random.randrange(4)):
-        await asyncio.sleep(0)
-    return "done"
 
 
 async def guarded(ctx: nessi.ToolContext[World]) -> str:
@@ -167,14 +131,16 @@ async def finish(world, input, loop_id):
 
 @pytest.mark.parametrize("seed", range(40))
 async def test_the_guarantees_hold(seed):
-    world = World(random.Random(seed), [], chaos=0.06)
+    world = World(random.Random(seed), chaos=0.06)
     for number in range(3):
         if world.unlucky():  # input that the next one supersedes
             await run_once(world, agent_for(world), Unreliable(world), "Stale", f"stale {number}")
         await finish(world, f"Input {number}", f"loop {number}")
     for length in range(len(world.rows) + 1):
         starts = [start for start in world.starts if start[1] <= length]
-        crashed = World(random.Random(length), world.rows[:length], 0, starts, world.approved.copy())
+        crashed = World(
+            random.Random(length), 0, world.rows[:length], starts=starts, approved=world.approved.copy()
+        )
         latest = (await Unreliable(crashed).state()).loop_id
         messages = await finish(crashed, None if latest else "Input", latest)
         calls = [

@@ -4,7 +4,6 @@ Each level is a team of two, whose tools run the next level. Set NESSI_TEST_SEED
 """
 
 import asyncio
-import itertools
 import json
 import os
 import random
@@ -20,10 +19,11 @@ from pydantic import BaseModel
 import nessi
 from nessi import ai
 from nessi.testing import Scripted
-from tests.support.loops import ListStore, assert_balanced
+from tests.support.loops import assert_balanced
 from tests.support.protocols import claude_stream, gemini_stream, openai_stream, openai_text
 from tests.support.server import Server, chat, chat_call, document
 from tests.support.strict_vendor import VENDORS
+from tests.support.worlds import BaseWorld, Unreliable, effect
 
 DEPTH = 3
 CARD, PIN, NOTE = "4111-CARD", "1234-PIN", "A note of the request hook."
@@ -35,21 +35,12 @@ def seeds(usual):
 
 
 @dataclass
-class World:
-    """All that is outside the log, and so outlives a crash."""
-
-    random: random.Random
+class World(BaseWorld):
     depth: int = DEPTH
     has_middleware: bool = False
     has_output: bool = False
     has_tools: bool = True
-    chaos: float = 0.04
     calls_left: int = 0
-    rows: list = field(default_factory=list)
-    commits: list = field(default_factory=list)
-    """The log's length after each append."""
-    starts: list = field(default_factory=list)
-    """Each with the log's length at the time."""
     paid: list = field(default_factory=list)
     replies: list = field(default_factory=list)
     """Each request with the mark of its reply."""
@@ -58,23 +49,13 @@ class World:
     charged: float = 0
     seen: list = field(default_factory=list)
     """By models, observers and the reader."""
-    faults: list = field(default_factory=list)
-    """An assertion in a tool, a hook or a model would only become an error result."""
-    numbers: object = field(default_factory=itertools.count)
     stop: object = None
-
-    def unlucky(self, times=1):
-        return self.random.random() < self.chaos * times
 
     def mark(self):
         return f"#{next(self.numbers)}#"
 
     def is_stored(self, text):
         return any(text in row for row in self.rows)
-
-    async def dawdle(self):
-        for _ in range(self.random.randrange(4)):
-            await asyncio.sleep(0)
 
     def remaining(self):
         return 1
@@ -97,39 +78,18 @@ class World:
         )
 
 
-class Unreliable(ListStore):
-    def __init__(self, world):
-        super().__init__()
-        self.world, self.rows = world, world.rows
-
-    async def append(self, records, expected_length):
-        await self.world.dawdle()
-        if self.world.unlucky(0.3):
-            raise nessi.StoreError("before the commit")
-        await super().append(records, expected_length)
-        self.world.commits.append(len(self.rows))
-        await self.world.dawdle()
-        if self.world.unlucky():
-            raise nessi.StoreError("after the commit")
-
-
 # Tools
 
 
-async def effect(ctx: nessi.ToolContext[World]) -> str:
-    world = ctx.deps
-    if any(key == ctx.idempotency_key for key, _ in world.starts):
-        world.faults.append(f"{ctx.call_id} started twice")
-    world.starts.append((ctx.idempotency_key, len(world.rows)))
+async def leaky(ctx: nessi.ToolContext[World]) -> str:
     ctx.progress(f"busy with {CARD}")
-    await world.dawdle()
-    return f"done with {CARD}"
+    return f"{await effect(ctx)} with {CARD}"
 
 
 @nessi.tool(needs_approval=True, parallel=True)
 async def pay(euros: int, note: str, ctx: nessi.ToolContext[World]) -> str:
     ctx.deps.paid.append((ctx.call_id, euros, len(ctx.deps.rows)))
-    return await effect(ctx)
+    return await leaky(ctx)
 
 
 @nessi.tool(idempotent=True, parallel=True)
@@ -138,14 +98,14 @@ async def ask(ctx: nessi.ToolContext[World]) -> bool:
 
 
 async def failing(ctx: nessi.ToolContext[World]) -> None:
-    raise nessi.ToolError(await effect(ctx))
+    raise nessi.ToolError(await leaky(ctx))
 
 
 @nessi.client_tool(parallel=True)
 def client() -> str: ...
 
 
-PLAIN = nessi.tool(effect, name="plain")
+PLAIN = nessi.tool(leaky, name="plain")
 
 
 async def both(ctx: nessi.ToolContext[World], agent) -> list[str]:

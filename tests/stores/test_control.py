@@ -16,7 +16,7 @@ from nessi.stores import Postgres, SQLite
 from nessi.testing import Scripted
 from tests.stores.support import notes, python
 from tests.support import postgres
-from tests.support.loops import ListStore, agent_of, assert_balanced, call, results, story
+from tests.support.loops import Gate, ListStore, agent_of, assert_balanced, call, echo, results, story
 
 on_postgres = pytest.mark.postgres
 
@@ -74,17 +74,6 @@ async def until(events, type):
     return seen
 
 
-class Gate:
-    def __init__(self):
-        self.reached, self.open = asyncio.Event(), asyncio.Event()
-
-    async def wait(self) -> str:
-        """Wait for the test."""
-        self.reached.set()
-        await self.open.wait()
-        return "waited"
-
-
 def lucky(number):
     if number == 13:
         raise ValueError("unlucky")
@@ -100,10 +89,6 @@ def pay(euros: Annotated[int, AfterValidator(lucky)] = 1) -> str:
 @nessi.client_tool
 def read() -> str:
     """Read."""
-
-
-def echo(request):
-    return f"Re: {request.messages[-1].text}"
 
 
 class Redact(nessi.Middleware):
@@ -388,6 +373,25 @@ async def test_a_follower_that_does_not_read_slows_nothing_and_loses_no_text(sto
         if getattr(each, "kind", "") == "text" and each.type == "block_delta"
     ]
     assert ("".join(deltas), len(deltas) < 10_000) == (text, True)
+
+
+@pytest.mark.parametrize(("chars", "is_whole"), [(10, True), (100_000, False)])
+async def test_a_follower_that_does_not_read_holds_all_small_progress_but_little_large(chars, is_whole):
+    store, gate = nessi.MemoryStore(), Gate()
+
+    async def count(ctx: nessi.ToolContext) -> None:
+        await gate.wait()
+        for number in range(500):
+            ctx.progress([number, "x" * chars])
+            await asyncio.sleep(0)
+
+    loop = await running(agent_of(call("count"), "Done", tools=[count]), store, gate)
+    events = store.follow()
+    await anext(events)
+    gate.open.set()
+    await loop
+    numbers = [each.data[0] for each in await collect(events) if each.type == "tool_progress"]
+    assert (numbers[-1], numbers == list(range(500)), len(numbers) * chars < 10**7) == (499, is_whole, True)
 
 
 @pytest.mark.parametrize("is_nested", [False, True])

@@ -1,5 +1,6 @@
 """Short ways to run loops and to compare what came out."""
 
+import asyncio
 import json
 
 import nessi
@@ -12,6 +13,23 @@ def call(name, id="c1", **args):
 
 def agent_of(*replies, **options):
     return nessi.Agent(Scripted(*replies), **options)
+
+
+def echo(request):
+    return f"Re: {request.messages[-1].text}"
+
+
+class Gate:
+    """Its `wait` is a tool that runs until the test opens the gate."""
+
+    def __init__(self):
+        self.reached, self.open = asyncio.Event(), asyncio.Event()
+
+    async def wait(self) -> str:
+        """Wait for the test."""
+        self.reached.set()
+        await self.open.wait()
+        return "waited"
 
 
 async def collect(events):

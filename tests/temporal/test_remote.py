@@ -17,7 +17,7 @@ from nessi.ai import ProviderError
 from nessi.stores import Postgres, SQLite
 from nessi.temporal import ConversationWorkflow, RemoteAgent, Worker
 from nessi.testing import Scripted
-from tests.support.loops import agent_of, assert_balanced, call, collect, results, story
+from tests.support.loops import Gate, agent_of, assert_balanced, call, collect, echo, results, story
 
 pytestmark = pytest.mark.temporal
 RECORDED = Path(__file__).with_name("history.json")
@@ -40,21 +40,6 @@ async def serve(name, client, db):
 def pay() -> str:
     """Pay."""
     return "paid"
-
-
-class Gate:
-    def __init__(self):
-        self.reached, self.open = asyncio.Event(), asyncio.Event()
-
-    async def wait(self) -> str:
-        """Wait for the test."""
-        self.reached.set()
-        await self.open.wait()
-        return "waited"
-
-
-def echo(request):
-    return f"Re: {request.messages[-1].text}"
 
 
 async def said(db, session):

@@ -1,16 +1,19 @@
 """What a late or slow follower is given to catch up on, kept small however long a turn streams."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import groupby
 from typing import cast
 
 from msgspec.structs import replace
 
+from .._base.json import encode
 from .._events import Event, LoopStart, OutputDelta, SubAgentEvent, ToolProgress
 from ..ai import BlockDelta
 
 KEPT_EVENTS = 8192
 """Beyond so many, they are condensed."""
+KEPT_BYTES = 8 * 2**20
+"""The same for the progress and partial outputs that a follower has not read."""
 BATCHES_TO_TIDY = 16
 _LARGE_EVENT = 128  # progress and partial outputs may be large, so each counts as this many
 _JOINED_CHARS = 4096
@@ -65,6 +68,12 @@ def condense(events: list[Event]) -> int:
     """
     events[:] = _condensed(events)
     return max(KEPT_EVENTS, 2 * len(events))
+
+
+def replaceable_bytes(events: Iterable[Event]) -> int:
+    """The size of those that `condense` drops once a later one has come."""
+    replaceable = [event for event in events if type(event) is not BlockDelta and _series(event)]
+    return len(encode(replaceable)) if replaceable else 0
 
 
 def _condensed(events: list[Event]) -> Iterator[Event]:

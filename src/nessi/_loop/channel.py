@@ -11,12 +11,14 @@ from functools import partial
 
 from .._base.sync import resolve_all
 from .._events import Event, TurnStart
-from .catching_up import BATCHES_TO_TIDY, KEPT_EVENTS, TurnSoFar, condense
+from .catching_up import BATCHES_TO_TIDY, KEPT_BYTES, KEPT_EVENTS, TurnSoFar, condense, replaceable_bytes
 
 _BUFFERED_EVENTS = 1024
 
 
 class Channel:
+    _unread_bytes = 0
+
     def __init__(self) -> None:
         self.has_reader = False
         """Whether anybody may see the events. If not, they are dropped at once, and some are never made."""
@@ -87,9 +89,12 @@ class Channel:
             await woken
 
     def _pass(self, events: Sequence[Event], last: bool) -> None:
-        if self.put(events, last=last) and len(self._events) > self._condense_at:
+        """For a follower's channel. Only one that is behind pays for measuring the events."""
+        self._unread_bytes = self._unread_bytes + replaceable_bytes(events) if self._events else 0
+        self.put(events, last=last)
+        if len(self._events) > self._condense_at or self._unread_bytes > KEPT_BYTES:
             with self._lock:
-                self._condense_at = condense(self._events)
+                self._condense_at, self._unread_bytes = condense(self._events), 0
 
     @property
     def backlog(self) -> int:
