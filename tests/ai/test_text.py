@@ -161,3 +161,13 @@ async def test_a_call_that_the_vendor_rejects_inside_a_stream_has_a_reason_of_it
     with pytest.raises(ai.ProviderError) as caught:
         await exchange(factory, "m", response)
     assert caught.value.reason == "tool_use_failed"
+
+
+def test_every_message_has_a_text():
+    messages = [
+        ai.UserMessage("Weather?"),
+        ai.AssistantMessage([ai.Text("Looking."), ai.ToolCall("c1", "weather", {})]),
+        ai.ToolResultMessage("c1", "weather", {"sky": "grå"}),
+        ai.ToolResultMessage("c1", "weather", "Sun"),
+    ]
+    assert [message.text for message in messages] == ["Weather?", "Looking.", '{"sky":"grå"}', "Sun"]

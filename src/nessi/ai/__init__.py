@@ -38,6 +38,7 @@ from ._messages import (
     Usage,
     UserMessage,
     VendorBlock,
+    result_text,
 )
 from ._outlet import Outlet
 from ._prices import dollar_rates
@@ -54,7 +55,6 @@ from ._request import (
     VendorTool,
     code_execution,
     estimate_tokens,
-    result_text,
     web_search,
 )
 from .providers._fallback import fallback

@@ -23,11 +23,22 @@ from ._events import Issue
 
 
 class NessiError(Exception):
-    pass
+    """The base of every exception that nessi defines."""
 
 
 class ProviderError(NessiError):
-    """A failed model request. `issue` is the same failure as an event carries it."""
+    """A model request has failed. Providers raise it, and a loop turns it into an `Issue`.
+
+    Args:
+        message: What went wrong, for people. Or an `Issue`, which then supplies the next four values.
+        status: The HTTP status, if there was one.
+        retryable: Whether the same request may pass later.
+        context_overflow: Whether the request was too long for the model.
+        reason: A word that a program can match on, such as `"rate_limit"` or `"auth"`.
+        retry_after: The seconds that the vendor asks you to wait.
+
+    Each is also an attribute, and `issue` holds the same failure as an event carries it.
+    """
 
     def __init__(
         self,
@@ -154,8 +165,9 @@ _STATUS_REASONS = {
     404: "not_found",
     413: "too_large",
     429: "rate_limit",
+    **dict.fromkeys((408, 409, 424), "server"),
+    **dict.fromkeys((501, 505), "bad_request"),
 }
-_STATUS_REASONS |= {408: "server", 409: "server", 424: "server", 501: "bad_request", 505: "bad_request"}
 
 # An error inside a stream has no status, but often a type or code that stands for one.
 _CODE_STATUSES = {
@@ -167,11 +179,16 @@ _CODE_STATUSES = {
 }
 
 _HTML = "an HTML page instead of JSON"
-_DETAILED_CODE = re.compile(r'"error_code":\s*"(\w+)')
 
 
 def vendor_error(body: bytes, status: int | None = None, retry_after: float | None = None) -> ProviderError:
-    """Classify the body of an error response, or (without `status`) an error frame inside a stream."""
+    """Make a `ProviderError`, with its `reason` and `retryable`, from a vendor's error.
+
+    Args:
+        body: The body of an error response, or an error frame inside a stream.
+        status: The HTTP status. Leave it out for a frame.
+        retry_after: The seconds that the response's headers ask you to wait.
+    """
     text = body[:ERROR_BODY_BYTES].decode("utf-8", "replace")
     try:
         message, fields = _unwrap(decode(body))
@@ -179,7 +196,8 @@ def vendor_error(body: bytes, status: int | None = None, retry_after: float | No
         message, fields = "", {}
     message = message[:ERROR_BODY_BYTES] or _describe(text)
     codes = [fields.get(name) for name in ("status_code", "code", "status", "type")]
-    names = " ".join([*(code for code in codes if isinstance(code, str)), *_DETAILED_CODE.findall(text)])
+    details = re.findall(r'"error_code":\s*"(\w+)', text)
+    names = " ".join([*(code for code in codes if isinstance(code, str)), *details])
     # Not the whole body: some vendors quote the request in it, whose words must not decide.
     evidence = " ".join(
         [message, names, *(f"quotaId={id}" for id in re.findall(r'"quotaId":\s*"(\w+)', text))]
@@ -207,7 +225,7 @@ def vendor_error(body: bytes, status: int | None = None, retry_after: float | No
 
 
 def is_refusal(issue: Issue) -> bool:
-    """The vendor has read the request and will not take it, so that one with less in it might pass."""
+    """Whether the vendor has read the request and will not take it, so that a smaller one might pass."""
     if issue.context_overflow or issue.reason in ("bad_request", "content_filter", "refusal"):
         return True
     if issue.reason == "unsupported_file":
@@ -218,7 +236,7 @@ def is_refusal(issue: Issue) -> bool:
 
 
 def may_hide_size_limit(issue: Issue) -> bool:
-    """It reads as an outage or a wrong key, but is also how some gateways meet a body that is too large."""
+    """Whether it looks like an outage or a wrong key, which is how some gateways refuse a large body."""
     return issue.reason == "connection" or (
         issue.status in (403, 500, 502) and issue.reason in ("auth", "server")
     )

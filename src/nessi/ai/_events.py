@@ -8,6 +8,7 @@ from .._base.json import Data
 from ._messages import Block, StopReason, Usage
 
 BlockKind: TypeAlias = Literal["text", "thinking", "tool_call", "vendor", "file"]
+"""The kind of a block in a reply."""
 IssueKind: TypeAlias = Literal[
     "provider_error",
     "timeout",
@@ -17,25 +18,33 @@ IssueKind: TypeAlias = Literal[
     "tool_historical_result_error",
     "runtime_error",
 ]
+"""The broad class of an `Issue`. Its `reason` says more."""
 REJECTED_CALL = ("malformed_tool_call", "cancelled_tool_call")
 """The kinds of issue that stand for a call which never runs."""
 
 
 class Issue(Data, frozen=True):
-    """Trouble during a run. `message` is for people; match on `kind` and `reason`."""
+    """Something that went wrong during a run. `message` is for people; programs match on `kind` and `reason`."""
 
     kind: IssueKind
     message: str
     retryable: bool = field(default_factory=bool)
+    """Whether the same request may pass later."""
     reason: str | None = None
     status: int | None = None
+    """The HTTP status, if there was one."""
     context_overflow: bool = False
+    """Whether the request was too long for the model."""
     scope: Literal["connect", "first_byte", "silence", "progress", "tool"] | None = None
+    """For a timeout: which limit ran out."""
     call_id: str | None = None
     name: str | None = None
+    """The name of the tool whose call it concerns."""
 
 
 class BaseEvent(Data, frozen=True, kw_only=True):
+    """The fields that say which agent, loop and turn an event belongs to. Outside a loop they are None."""
+
     agent_id: str | None = None
     loop_id: str | None = None
     turn_id: str | None = None
@@ -43,15 +52,20 @@ class BaseEvent(Data, frozen=True, kw_only=True):
 
 
 class BlockStart(BaseEvent, frozen=True, tag="block_start"):
+    """The model begins a block of its reply. For a tool call, `call_id` and `name` say which."""
+
     type: ClassVar[Literal["block_start"]] = "block_start"
     block_id: str
     index: int
+    """The block's position in the reply."""
     kind: BlockKind
     call_id: str | None = None
     name: str | None = None
 
 
 class BlockDelta(BaseEvent, frozen=True, tag="block_delta"):
+    """More of a block: a piece of text, of thinking, or of the JSON of a call's arguments."""
+
     type: ClassVar[Literal["block_delta"]] = "block_delta"
     block_id: str
     kind: BlockKind
@@ -59,7 +73,7 @@ class BlockDelta(BaseEvent, frozen=True, tag="block_delta"):
 
 
 class BlockEnd(BaseEvent, frozen=True, tag="block_end"):
-    """`block` is None for a call or a vendor's block that was cut off or malformed."""
+    """A block is complete. `block` is None for a call or a vendor's block that was cut off or malformed."""
 
     type: ClassVar[Literal["block_end"]] = "block_end"
     block_id: str
@@ -68,6 +82,8 @@ class BlockEnd(BaseEvent, frozen=True, tag="block_end"):
 
 
 class UsageEvent(BaseEvent, frozen=True, tag="usage"):
+    """The tokens that a request used, its retries included, and why its reply ended."""
+
     type: ClassVar[Literal["usage"]] = "usage"
     usage: Usage
     finish_reason: StopReason | None = None
@@ -83,11 +99,14 @@ class Retry(BaseEvent, frozen=True, tag="retry"):
 
 
 class IssueEvent(BaseEvent, frozen=True, tag="issue"):
+    """Reports an `Issue`."""
+
     type: ClassVar[Literal["issue"]] = "issue"
     issue: Issue
 
 
 StreamEvent: TypeAlias = BlockStart | BlockDelta | BlockEnd | UsageEvent | Retry | IssueEvent
+"""Any event of a provider's stream."""
 
 
 class Scope(TypedDict, total=False):

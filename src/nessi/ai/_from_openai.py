@@ -19,15 +19,18 @@ from ._messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    result_text,
 )
 from ._reply.arguments import parse_arguments
-from ._request import result_text
+
+_PART_TYPES = ("text", "refusal", "image_url", "input_audio", "file")
 
 
 def from_openai(messages: Iterable[Any]) -> list[Message]:
-    """nessi's messages for those of Chat Completions, given as dicts or as the SDK's objects.
+    """Convert a Chat Completions history, given as dicts or as the SDK's objects, to nessi's messages.
 
     A system or developer message stays in its place, as a user message that starts with "[System message]".
+    A message that cannot be read raises a `ValueError` that names it.
     """
     if isinstance(messages, str | bytes | Mapping) or hasattr(messages, "role"):
         raise TypeError('from_openai takes a list of messages, such as the "messages" of a request.')
@@ -123,9 +126,6 @@ def _result(message: Any, unanswered: list[ToolCall]) -> ToolResultMessage:
     return ToolResultMessage(id, name, copy_json(content))
 
 
-_PART_TYPES = ("text", "refusal", "image_url", "input_audio", "file")
-
-
 def _parts(content: Any) -> list[Text | File]:
     if content is None:
         return []
@@ -148,9 +148,7 @@ def _part(part: Any) -> Text | File:
             with suppress(ValueError):
                 if (file := File.from_url(url)).media_type.startswith("image/"):
                     return file
-            return File.from_url(
-                url, "image/jpeg"
-            )  # its name tells no type, and the vendor will see for itself
+            return File.from_url(url, "image/jpeg")  # a guess: the vendor will see for itself
         case "input_audio":
             audio = _get(part, kind)
             form = _string(audio, "format") or "wav"

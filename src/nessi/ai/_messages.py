@@ -9,25 +9,30 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias, final
 from msgspec import field
 from msgspec.structs import force_setattr
 
-from .._base.json import Data
+from .._base.json import Data, encode
 from .._base.limits import FILE_BYTES, MB
 
 StopReason: TypeAlias = Literal["stop", "tool_use", "max_tokens", "interrupted", "error"]
+"""Why a reply ended. `"interrupted"` means that your side stopped it, and `"error"` includes refusals."""
 UNFINISHED = ("interrupted", "error")
 """The stop reasons of a reply that did not reach its end."""
 
 
 class Usage(Data, frozen=True):
-    """Token counts. `input` includes cached tokens, and `output` includes reasoning."""
+    """The tokens of one or more requests. Add them with `+`."""
 
     input: int = field(default_factory=int)
+    """All tokens of the prompt, cached ones included."""
     output: int = field(default_factory=int)
+    """All tokens of the reply, reasoning included."""
     total: int = field(default_factory=int)
     cache_read: int = 0
     cache_write: int = 0
     reasoning: int = 0
     credits_used: float | None = None
+    """What they cost at the provider's `Rates`. None if they were not priced."""
     estimated: bool = False
+    """True if the vendor gave no counts, so that they were estimated from the text's length."""
     cache_write_1h: int = field(default=0, name="cacheWrite1h")
     """The part of `cache_write` that is kept for an hour."""
     service_tier: str | None = None
@@ -80,6 +85,8 @@ class Citation(Data, frozen=True):
 
 @final
 class Text(_Block, frozen=True, tag="text"):
+    """Text in a message, with the sources that the vendor cites for it."""
+
     type: ClassVar[Literal["text"]] = "text"
     text: str
     citations: Sequence[Citation] = ()
@@ -87,12 +94,16 @@ class Text(_Block, frozen=True, tag="text"):
 
 @final
 class Thinking(_Block, frozen=True, tag="thinking"):
+    """The model's reasoning, or the vendor's summary of it. It is sent back only to the model that wrote it."""
+
     type: ClassVar[Literal["thinking"]] = "thinking"
     thinking: str
 
 
 @final
 class ToolCall(_Block, frozen=True, tag="tool_call"):
+    """The model asks for the tool `name` to be run with `args`. The result refers to `id`."""
+
     type: ClassVar[Literal["tool_call"]] = "tool_call"
     id: str
     name: str
@@ -143,6 +154,7 @@ MEDIA_TYPES = {
 
 
 def media_types(*starts: str) -> tuple[str, ...]:
+    """The known types that start with any of these."""
     return tuple(kind for kind in dict.fromkeys(MEDIA_TYPES.values()) if kind.startswith(starts))
 
 
@@ -180,12 +192,16 @@ class File(_Block, frozen=True, tag="file"):
 
     @classmethod
     def from_url(cls, url: str, media_type: str | None = None, filename: str | None = None) -> Self:
-        """The vendor fetches it. Without `media_type`, the ending of its name tells the type."""
+        """Refer to a file that the vendor fetches. Without `media_type`, the ending of its name gives the type."""
         return cls("", media_type or "", filename, url)
 
     @classmethod
     def from_bytes(cls, content: bytes, media_type: str | None = None, filename: str | None = None) -> Self:
-        """The first bytes of an image or PDF overrule `media_type`, since vendors refuse a mislabelled file."""
+        """Make a file from its content. Raises `ValueError` if it is empty, too large or of no known type.
+
+        An image or a PDF is recognised by its first bytes, which overrule `media_type`, because vendors refuse
+        a mislabelled file. Any other file needs `media_type`, or a `filename` with a known ending.
+        """
         name = filename or "The file"
         if not content:
             raise ValueError(f"{name} is empty.")
@@ -204,6 +220,7 @@ class File(_Block, frozen=True, tag="file"):
 
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Self:
+        """Read a file from disk. Its type is found as in `from_bytes`."""
         with open(path, "rb") as file:
             return cls.from_bytes(file.read(FILE_BYTES + 1), media_type, os.path.basename(path))
 
@@ -234,27 +251,31 @@ def text_of(file: File) -> str:
 
 
 def name_of(file: File) -> str:
-    """Some vendors need a name, and read the type from its ending."""
+    """A name whose ending fits the file's type. Some vendors need a name, and read the type from it."""
     ending = next((ending for ending, kind in MEDIA_TYPES.items() if kind == file.media_type), None)
     name = file.filename or "document"
     return name if not ending or _type_of(name) == file.media_type else f"{name}.{ending}"
 
 
 def citation(url: object = None, title: object = None, quote: object = None) -> Citation:
-    """Of whatever a vendor has put into these fields."""
+    """A citation from whatever a vendor has sent. Anything but a string with content becomes None."""
     return Citation(*(each if each and isinstance(each, str) else None for each in (url, title, quote)))
 
 
 Block: TypeAlias = Text | Thinking | ToolCall | VendorBlock | File
+"""Any part of an `AssistantMessage`."""
 Part: TypeAlias = str | Text | File
+"""Any part of a `UserMessage`. A string counts as `Text`."""
 
 
 @final
 class UserMessage(Data, frozen=True, tag_field="role", tag="user"):
+    """What the user says: `UserMessage("Hi")`, or a list of strings, `Text`s and `File`s."""
+
     role: ClassVar[Literal["user"]] = "user"
     content: Sequence[Part]
     correction: bool = False
-    """nessi wrote it, to have an invalid output corrected. It is not the user's words."""
+    """True if nessi wrote it, to ask the model to correct an invalid output. It is not the user's words."""
 
     def __post_init__(self) -> None:
         if type(self.content) is not list:
@@ -263,12 +284,15 @@ class UserMessage(Data, frozen=True, tag_field="role", tag="user"):
 
     @property
     def text(self) -> str:
+        """Its texts, joined by blank lines."""
         texts = (part for part in self.content if not isinstance(part, File))
         return "\n\n".join(part if isinstance(part, str) else part.text for part in texts)
 
 
 @final
 class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
+    """One reply of the model: text, thinking, tool calls and files, in the order that it wrote them."""
+
     role: ClassVar[Literal["assistant"]] = "assistant"
     content: Sequence[Block]
     model: str | None = None
@@ -285,7 +309,7 @@ class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
 
     @property
     def text(self) -> str:
-        """The answer. Commentary, a model's remarks on its way, counts only where there is nothing else."""
+        """The answer. Commentary that a model writes while it works is returned only if there is no other text."""
         answer: list[str] = []
         remarks: list[str] = []
         is_parted = False  # by a step of the vendor's
@@ -302,21 +326,23 @@ class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
 
     @property
     def citations(self) -> list[Citation]:
-        """Those of all its texts, each once."""
+        """The sources that its texts cite, each once."""
         texts = (block for block in self.content if isinstance(block, Text))
         return list(dict.fromkeys(citation for text in texts for citation in text.citations))
 
     @property
     def files(self) -> list[File]:
+        """The files that the model made."""
         return [block for block in self.content if isinstance(block, File)]
 
     @property
     def tool_calls(self) -> list[ToolCall]:
+        """The calls that the model asks for."""
         return [block for block in self.content if isinstance(block, ToolCall)]
 
 
 class HistoricalResult(Data, frozen=True):
-    """What the model sees of a result in every loop but the one that made it."""
+    """A stand-in for a result. The model sees `value` in every loop but the one that made the call."""
 
     origin_loop_id: str
     value: Any
@@ -324,7 +350,7 @@ class HistoricalResult(Data, frozen=True):
 
 @final
 class ToolResultMessage(Data, frozen=True, tag_field="role", tag="tool_result"):
-    """`result` is plain JSON data. Files that the tool returned are in `files`."""
+    """The result of the call `call_id`. `result` is plain JSON data, and any files are in `files`."""
 
     role: ClassVar[Literal["tool_result"]] = "tool_result"
     call_id: str
@@ -338,5 +364,16 @@ class ToolResultMessage(Data, frozen=True, tag_field="role", tag="tool_result"):
     approval_reason: str | None = None
     """What the approver said when approving the call. The model is told this beside the result."""
 
+    @property
+    def text(self) -> str:
+        """The result as text: a string as it is, and anything else as JSON."""
+        return result_text(self.result)
+
+
+def result_text(result: Any) -> str:
+    """A tool's result as the model reads it: a string as it is, and anything else as JSON."""
+    return result if isinstance(result, str) else encode(result).decode()
+
 
 Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage
+"""Any message of a conversation. Tell them apart with `isinstance`, or by `role`."""

@@ -41,7 +41,11 @@ class _ListPrices(Rates, frozen=True, kw_only=True):
 
 
 def dollar_rates(spec: str) -> Rates:
-    """Rates at which a credit is a US dollar, for "name:model". Their `price(usage)` is that of one request."""
+    """The list prices of "name:model", as rates at which a credit is a US dollar. Needs the extra `prices`.
+
+    Give their `price()` the usage of one request, because prices can depend on its size.
+    Raises `ValueError` if no price is known.
+    """
     name, _, model = spec.partition(":")
     with needs_extra("prices"):
         if _find(name, model) is None:
@@ -71,10 +75,10 @@ def _find(name: str, model: str) -> "ModelInfo | None":
 
 
 class Purse:
-    """Prices the providers that have no rates. That is a credit a token, unless credits are money.
+    """Prices the providers that have no rates. A token costs one credit, unless credits are money.
 
-    They are once a provider with such rates is seen: in the same fallback, behind a wrapper, or on the same budget.
-    One without rates then costs its list price if that is known, and otherwise what its neighbour costs.
+    Credits count as money once a provider with such rates is seen: in the same fallback, behind a wrapper, or on
+    the same budget. A provider without rates then costs its list price if that is known, or else as much as that one.
     """
 
     _money: Rates | None = None

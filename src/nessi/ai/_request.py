@@ -46,12 +46,13 @@ class VendorTool(Struct, frozen=True):
 
     @property
     def name(self) -> str:
+        """The name or the type in the definition, or else its first key."""
         given = self.definition
         return str(given.get("name") or given.get("type") or next(iter(given)))
 
 
 class CommonTool(VendorTool, frozen=True):
-    """One that several vendors have, each in its own form."""
+    """A tool that several vendors have. Each adapter sends its own form of it."""
 
 
 def web_search() -> VendorTool:
@@ -65,14 +66,14 @@ def code_execution() -> VendorTool:
 
 
 class ResponseFormat(Struct, frozen=True):
-    """Asks for an answer that fits a JSON Schema."""
+    """Asks for an answer that fits a JSON Schema. `name` labels it for vendors that want a name."""
 
     schema: dict[str, Any]
     name: str = "output"
 
 
 class RequestOptions(TypedDict, total=False):
-    """The keywords of `stream()` and `complete()`."""
+    """The keywords of a provider's `stream()` and `complete()`. `Options` describes them."""
 
     system_prompt: str | None
     tools: Sequence[ToolSpec | VendorTool]
@@ -85,7 +86,7 @@ class RequestOptions(TypedDict, total=False):
 
 
 class Options(Struct, frozen=True):
-    """`RequestOptions` with its defaults filled in."""
+    """The settings of a request. What is None is left to the adapter and the vendor."""
 
     system_prompt: str | None = None
     tools: Sequence[ToolSpec | VendorTool] = ()
@@ -93,7 +94,9 @@ class Options(Struct, frozen=True):
     temperature: float | None = None
     max_output_tokens: int | None = None
     reasoning_effort: str | None = None
+    """"none", "minimal", "low", "medium", "high", "xhigh" or "max". Each adapter maps it to its vendor."""
     extra_body: Mapping[str, Any] | None = None
+    """Merged into the request's JSON body. A value of None removes that key."""
     tool_choice: str | None = None
     """"auto", "required", "none" or a tool's name."""
 
@@ -104,24 +107,28 @@ class Options(Struct, frozen=True):
 
 
 class Request(Options, frozen=True, kw_only=True):
-    """A plain value: `request.replace(...)` makes a changed one, which costs no more to send than its change."""
+    """The messages and the options of one model request. It is immutable; use `replace` to change it."""
 
     messages: Sequence[Message]
     new_messages: int = 1
-    """How many at the end are input that the model has not seen, and that is never left out."""
+    """How many of the last messages are new input. Recovery from a refusal never leaves them out."""
 
     conversation: str | None = None
     """A random key that is the same in all requests of a conversation, for vendors' caches."""
 
     @property
     def new_from(self) -> int:
+        """The index in `messages` at which the new input starts."""
         return max(len(self.messages) - self.new_messages, 0)
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed. Old messages that stay the same are not encoded again."""
         return replace(self, **changes)
 
 
 class Completion(Struct, frozen=True):
+    """The outcome of a request: the model's message, what it used, and why it ended."""
+
     message: AssistantMessage
     usage: Usage
     """Retries included."""
@@ -129,9 +136,11 @@ class Completion(Struct, frozen=True):
     issues: Sequence[Issue] = ()
     """The calls that are not in the message, because they were cut off or malformed."""
     refusal: str | None = None
+    """Why the model declined to answer, if it did. `finish_reason` is then "error"."""
 
     @property
     def text(self) -> str:
+        """The text of `message`."""
         return self.message.text
 
 
@@ -145,6 +154,7 @@ class Rates(Struct, frozen=True):
     cache_write_1h: float | None = None
 
     def price(self, usage: Usage) -> float:
+        """The credits that these tokens cost."""
         write = self.input if self.cache_write is None else self.cache_write
         return (
             max(usage.input - usage.cache_read - usage.cache_write, 0) * self.input
@@ -155,7 +165,7 @@ class Rates(Struct, frozen=True):
         )
 
     def _of_model(self, model: str) -> "Rates":
-        """For a pass that the vendor gave to another model."""
+        """The rates for a part of a request that the vendor handed to another model."""
         return self
 
 
@@ -168,19 +178,14 @@ def has_file(messages: Sequence[Message], media_type: str) -> bool:
     return False
 
 
-def result_text(result: Any) -> str:
-    """A tool's result as the model reads it."""
-    return result if isinstance(result, str) else encode(result).decode()
-
-
 def estimate_tokens(messages: Iterable[Message], options: Options | None = None) -> int:
-    """A rough count, for where a vendor has given none: four characters a token."""
+    """A rough count of the tokens in these messages and options, at four characters a token."""
     chars = len(options.system_prompt or "") + len(encode(options.tools)) if options else 0
     files = 0
     for message in messages:
         chars += 4 * CHARS_PER_TOKEN  # role and separators
         if isinstance(message, ToolResultMessage):
-            chars += len(result_text(message.result))
+            chars += len(message.text)
             files += len(message.files)
             continue
         for part in message.content:

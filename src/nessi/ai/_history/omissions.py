@@ -10,25 +10,36 @@ from msgspec.structs import replace
 
 from ..._base.json import Data, to_json
 from .._events import Issue
-from .._messages import AssistantMessage, Block, File, Message, Text, ToolCall, ToolResultMessage, UserMessage
-from .._request import result_text
+from .._messages import (
+    AssistantMessage,
+    Block,
+    File,
+    Message,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
 from .repair import with_notes
 
 _NOTE = "[This is left out, because the provider refused it.]"
 
 
 Omitted: TypeAlias = Literal["documents", "files", "thinking", "middle", "content"]
-"""With thinking goes all that goes back only to its origin, the blocks of the vendor's tools too."""
+"""What is left out. "thinking" also covers signatures and the blocks of the vendor's own tools."""
 
 
 class Omission(Data, frozen=True):
+    """A part of some messages that requests leave out, because the vendor refused it."""
+
     what: Omitted
     messages: Sequence[int]
-    """The indexes of those that it applies to."""
+    """The indexes of the messages that it applies to."""
     chars: int = 0
-    """For `middle`: how much of each text stays."""
+    """For "middle": how many characters of each text stay."""
 
     def applied_to(self, message: Message) -> Message:
+        """A copy of the message, with this part left out."""
         if self.what == "content":
             return blanked(message)
         if isinstance(message, AssistantMessage):
@@ -51,7 +62,7 @@ class Omission(Data, frozen=True):
 
 
 def notice_of(omissions: Sequence[Omission], messages: Sequence[Message]) -> Issue:
-    """Says which parts of which messages, and quotes none of them."""
+    """An issue that says which parts of which messages are left out, without quoting them."""
 
     def named(message: Message) -> str:
         if isinstance(message, ToolResultMessage):
@@ -68,6 +79,7 @@ def notice_of(omissions: Sequence[Omission], messages: Sequence[Message]) -> Iss
 
 
 def blanked(message: Message) -> Message:
+    """The message with a note in place of all that it says. Its calls stay, so that results keep their place."""
     if isinstance(message, UserMessage):
         return UserMessage(_NOTE)
     if isinstance(message, ToolResultMessage):
@@ -77,12 +89,11 @@ def blanked(message: Message) -> Message:
 
 
 def shortened(message: UserMessage | ToolResultMessage, limit: int) -> Message:
-    if isinstance(message, ToolResultMessage):
-        text = result_text(message.result)
-        return replace(message, result=truncate(text, limit)) if len(text) > limit else message
-    if len(message.text) <= limit:
+    if len(text := message.text) <= limit:
         return message
-    return UserMessage([Text(truncate(message.text, limit)), *files_of(message)])
+    if isinstance(message, ToolResultMessage):
+        return replace(message, result=truncate(text, limit))
+    return UserMessage([Text(truncate(text, limit)), *files_of(message)])
 
 
 def truncate(text: str, limit: int) -> str:
@@ -101,6 +112,4 @@ def files_of(message: Message) -> list[File]:
 
 def length_of(message: Message) -> int:
     """In characters, without files."""
-    if isinstance(message, ToolResultMessage):
-        return len(result_text(message.result))
-    return len(message.text if isinstance(message, UserMessage) else to_json(message.content))
+    return len(to_json(message.content) if isinstance(message, AssistantMessage) else message.text)

@@ -31,33 +31,31 @@ _MOST_EMPTY_REPLIES = 3
 _SHORTEST_TEXT = 2000
 _SMALLEST_WINDOW = 500
 _SMALLEST_BODY_LIMIT = 64_000
-_DOUBTS = 2
+_MOST_DOUBTS = 2
 
 EMPTY_REPLY = Issue("provider_error", "The model's reply was empty.", retryable=True, reason="empty_reply")
 _GO_ON = UserMessage("Continue.")
 _NO_TOOL = ToolSpec("nothing", "Does nothing.", {"type": "object", "properties": {}})
 
-# These are loose on purpose: a wrong guess costs a few refused requests.
+# These are loose on purpose: a wrong guess costs a few refused requests. They are compiled on first use.
 # Anthropic: "Could not process image", "The PDF specified was not valid"; Groq: "Too many images provided"
 # Gemini, with the status 403: "You do not have permission to access the File ... or it may not exist"
 # Gemini: "Request payload size exceeds the limit: 20971520 bytes"
-_ABOUT_FILES = re.compile(
-    r"\b(image|pdf|file|document|media|audio|video|url)s?\b|image_url|payload size", re.I
-)
-_ABOUT_AMOUNT = re.compile("too m(any|uch)|at most|payload size|more than|number of", re.I)
+_ABOUT_FILES = r"(?i)\b(image|pdf|file|document|media|audio|video|url)s?\b|image_url|payload size"
+_ABOUT_AMOUNT = "(?i)too m(any|uch)|at most|payload size|more than|number of"
 # Anthropic: "Invalid `signature` in `thinking` block"; Gemini: "Corrupted thought signature"
 # OpenAI: "The encrypted content for item rs_... could not be verified"
 # OpenAI, with the status 404: "Item with id 'ws_...' not found", "Container with id 'cntr_...' not found"
-_ABOUT_ITEMS = re.compile("(item|container) with id|container (is|has) expired", re.I)
-_ABOUT_SIGNATURES = re.compile(
-    "signature|encrypted.(content|index)|(server|mcp)_tool_use|srvtoolu_|_tool_result|compaction|required 'reasoning'",
-    re.I,
+_ABOUT_ITEMS = "(?i)(item|container) with id|container (is|has) expired"
+_ABOUT_SIGNATURES = (
+    "(?i)signature|encrypted.(content|index)|(server|mcp)_tool_use|srvtoolu_|_tool_result|compaction"
+    "|required 'reasoning'"
 )
 # Anthropic: 'tool_choice: type "tool" and "any" are not supported for this model'
-_ABOUT_CHOICE = re.compile("tool.?choice|function.?calling.?(config|mode)", re.I)
+_ABOUT_CHOICE = "(?i)tool.?choice|function.?calling.?(config|mode)"
 # OpenAI: "Invalid 'tools': array too long"; vLLM: "... you requested 99000 tokens (99 in the messages, ...
 # in the completion)"; Anthropic: "input length and `max_tokens` exceed context limit"
-_ABOUT_PARAMETERS = re.compile(r"(string|array).(too.long|above)|max_\w*tokens|completion|output", re.I)
+_ABOUT_PARAMETERS = r"(?i)(string|array).(too.long|above)|max_\w*tokens|completion|output"
 
 
 class Recovery:
@@ -69,7 +67,7 @@ class Recovery:
         self._tries = 0
 
     async def send(self, request: Request, outlet: Outlet) -> Completion:
-        """Each further try is a `retry` event."""
+        """Send the request, and smaller ones while it is refused. Each further try is a `retry` event."""
         self._request, self._outlet, self.omissions = request, outlet, []
         while True:
             outcome: Completion | ProviderError
@@ -93,9 +91,10 @@ class Recovery:
         return None
 
     async def _next_request(self, issue: Issue) -> Request | None:
-        if self._tries >= _MOST_TRIES or not (is_refusal(issue) or self._of_lost_things(issue)):
+        """What to send after this failure, or None to give up."""
+        if self._tries >= _MOST_TRIES or not (is_refusal(issue) or self._omission_of_expired(issue)):
             return None
-        if self._request.tool_choice and _ABOUT_CHOICE.search(issue.message):
+        if self._request.tool_choice and re.search(_ABOUT_CHOICE, issue.message):
             self._request = asked_in_prompt(self._request)
             return self._request
         omission = await self._next_omission(issue)
@@ -110,49 +109,54 @@ class Recovery:
         return self._request
 
     async def _next_omission(self, issue: Issue) -> Omission | None:
-        return self._by_its_words(issue, may_guess=True)
+        return self._omission_named_by(issue, may_guess=True)
 
-    def _by_its_words(self, issue: Issue, *, may_guess: bool) -> Omission | None:
+    def _omission_named_by(self, issue: Issue, *, may_guess: bool) -> Omission | None:
+        """What the refusal's wording points to. With `may_guess`, also the older half of the files."""
         words = (
             issue.message.removeprefix(f"{self._outlet.origin}: ") if issue.reason == "bad_request" else ""
         )
-        if lost := self._of_lost_things(issue):
+        if lost := self._omission_of_expired(issue):
             return lost
-        if _ABOUT_SIGNATURES.search(words) and (signed := self._changed_by("thinking", self._old())):
+        messages, old = self._request.messages, self._old_indexes()
+        if re.search(_ABOUT_SIGNATURES, words) and (signed := self._omission_of("thinking", old)):
             return signed
         if issue.reason == "unsupported_file":  # some models read images but no documents
-            return self._changed_by("documents", self._old()) or self._changed_by("files", self._old())
-        messages = self._request.messages
-        holders = [index for index in self._old() if files_of(messages[index])]
+            return self._omission_of("documents", old) or self._omission_of("files", old)
+        holders = [index for index in old if files_of(messages[index])]
         if issue.status == 413:
             weight = _weight_of_files([messages[index] for index in holders])
             if weight < max(map(length_of, messages)) // 4 > _SHORTEST_TEXT:
                 return None
         elif not (
-            _ABOUT_FILES.search(words) and (may_guess or len(holders) == 1 or _ABOUT_AMOUNT.search(words))
+            re.search(_ABOUT_FILES, words)
+            and (may_guess or len(holders) == 1 or re.search(_ABOUT_AMOUNT, words))
         ):
             return None
-        return self._changed_by("files", holders[: (len(holders) + 1) // 2])
+        return self._omission_of("files", holders[: (len(holders) + 1) // 2])
 
-    def _of_lost_things(self, issue: Issue) -> Omission | None:
-        """The history names something that the vendor no longer has. It may say so with any of these statuses."""
+    def _omission_of_expired(self, issue: Issue) -> Omission | None:
+        """For a history that names an item or a URL which the vendor no longer has."""
         if issue.status not in (400, 403, 404):
             return None
-        if _ABOUT_ITEMS.search(issue.message):
-            return self._changed_by("thinking", self._old())
-        if issue.status != 400 and _ABOUT_FILES.search(issue.message):
+        if re.search(_ABOUT_ITEMS, issue.message):
+            return self._omission_of("thinking", self._old_indexes())
+        if issue.status != 400 and re.search(_ABOUT_FILES, issue.message):
             messages = self._request.messages
-            linked = [index for index in self._old() if any(file.url for file in files_of(messages[index]))]
-            return self._changed_by("files", linked[: (len(linked) + 1) // 2])
+            linked = [
+                index for index in self._old_indexes() if any(file.url for file in files_of(messages[index]))
+            ]
+            return self._omission_of("files", linked[: (len(linked) + 1) // 2])
         return None
 
-    def _old(self) -> list[int]:
+    def _old_indexes(self) -> list[int]:
+        """The messages that may be changed: all but the new input."""
         messages = self._request.messages
         new_from = self._request.new_from
         return [index for index, each in enumerate(messages) if index < new_from or each.role != "user"]
 
-    def _changed_by(self, what: Omitted, indexes: Sequence[int], chars: int = 0) -> Omission | None:
-        """The omission for those of these messages that it would change."""
+    def _omission_of(self, what: Omitted, indexes: Sequence[int], chars: int = 0) -> Omission | None:
+        """An omission for those of these messages that it would change, or None if it changes none."""
         omission, messages = Omission(what, (), chars), self._request.messages
         changed = [index for index in indexes if omission.applied_to(messages[index]) != messages[index]]
         return replace(omission, messages=changed) if changed else None
@@ -192,7 +196,7 @@ class Search(Recovery):
         return Completion(AssistantMessage([], stop_reason="stop"), outlet.usage or Usage(), "stop", [issue])
 
     def lasting_omissions(self, *, passed: bool) -> list[Omission]:
-        """Those to keep. What was refused alone must not reach the summariser either."""
+        """The omissions to store. What was refused alone must not reach the summariser either."""
         if self.needs_room:
             return [Omission("content", self._culprits)] if self._culprits else []
         return self.omissions if passed else []
@@ -212,7 +216,7 @@ class Search(Recovery):
                 if not await self._is_history_at_fault(afresh=True):
                     return None
                 self._doubts += 1
-                if self._doubts <= _DOUBTS:
+                if self._doubts <= _MOST_DOUBTS:
                     return self._request
                 issue = replace(issue, status=413, reason="too_large", context_overflow=True)
             return await super()._next_request(issue)
@@ -225,22 +229,23 @@ class Search(Recovery):
             or self._outlet.has_output
         ):
             return False
-        if self._of_lost_things(issue):
+        if self._omission_of_expired(issue):
             return False
-        old = [self._request.messages[index] for index in self._old()]
+        old = [self._request.messages[index] for index in self._old_indexes()]
         size = sum(map(length_of, old)) + _weight_of_files(old)
-        return self._doubts > _DOUBTS or size >= _SMALLEST_BODY_LIMIT
+        return self._doubts > _MOST_DOUBTS or size >= _SMALLEST_BODY_LIMIT
 
     async def _next_omission(self, issue: Issue) -> Omission | None:
-        if not (old := self._old()):
+        if not (old := self._old_indexes()):
             return None
-        if named := self._by_its_words(issue, may_guess=False):
+        if named := self._omission_named_by(issue, may_guess=False):
             return named
         if issue.context_overflow:
             return await self._make_room(old, issue) if self._may_shorten else None
         return await self._remove_culprits(old, issue)
 
     async def _make_room(self, old: list[int], issue: Issue) -> Omission | None:
+        """For a history that is too long: cut what is largest, or else set `needs_room`."""
         messages, unanswered = self._request.messages, self._never_accepted(old)
         texts = [index for index in old if messages[index].role == "tool_result" or index in unanswered]
         total = sum(map(length_of, messages))
@@ -248,11 +253,11 @@ class Search(Recovery):
             return shorter
         for index in unanswered:  # only the vendor knows how many tokens a file has
             if _weight_of_files([messages[index]]) > total // 4 and not await self._passes([index]):
-                return self._changed_by("files", [index]) if await self._is_history_at_fault() else None
+                return self._omission_of("files", [index]) if await self._is_history_at_fault() else None
         # A summary is for good, so it is not made where the input, the prompt or a parameter does not fit.
         fixed = estimate_tokens(self._new_input(), self._request)
         in_doubt = fixed >= max(estimate_tokens(messages, self._request) // 2, _SMALLEST_WINDOW)
-        in_doubt = in_doubt or self.rounds > 1 or bool(_ABOUT_PARAMETERS.search(issue.message))
+        in_doubt = in_doubt or self.rounds > 1 or bool(re.search(_ABOUT_PARAMETERS, issue.message))
         self.needs_room = not in_doubt or await self._is_history_at_fault()
         return None
 
@@ -264,10 +269,11 @@ class Search(Recovery):
         while limit > _SHORTEST_TEXT:
             limit = max(limit // 4, _SHORTEST_TEXT)
             if sum(max(length - limit, 0) for length in lengths.values()) >= total // 4:
-                return self._changed_by("middle", list(lengths), limit)
+                return self._omission_of("middle", list(lengths), limit)
         return None
 
     async def _remove_culprits(self, old: list[int], issue: Issue) -> Omission | None:
+        """For a refusal that names no cause: find the messages that are refused alone, and cut those."""
         messages, is_filtered = self._request.messages, issue.reason in ("content_filter", "refusal")
         if self._unsearched is None:
             newest = self._never_accepted(old)
@@ -277,7 +283,7 @@ class Search(Recovery):
             if len(inputs) == 1 and (is_filtered or files_of(messages[inputs[0]])):
                 self._culprits = unanswered  # what an earlier loop failed on needs no search
                 self._before_guess = self._request, self.omissions
-        while not (omission := self._less_of_culprits(is_filtered)):
+        while not (omission := self._next_cut_of_culprits(is_filtered)):
             # A refusal that comes after some output cannot be told from the start of a reply.
             if self._outlet.has_output or not await self._is_history_at_fault():
                 return None
@@ -299,14 +305,16 @@ class Search(Recovery):
             self.needs_room = await self._is_history_at_fault(afresh=True)
         return None
 
-    def _less_of_culprits(self, is_filtered: bool) -> Omission | None:
+    def _next_cut_of_culprits(self, is_filtered: bool) -> Omission | None:
+        """The mildest cut that is left: files, thinking, the middle of texts, and then everything."""
         culprits, messages = self._culprits, self._request.messages
-        omission = self._changed_by("files", culprits) or self._changed_by("thinking", culprits)
+        omission = self._omission_of("files", culprits) or self._omission_of("thinking", culprits)
         if not omission and self._may_shorten and not is_filtered:
             omission = self._shorter(culprits, sum(length_of(messages[index]) for index in culprits))
-        return omission or self._changed_by("content", culprits)
+        return omission or self._omission_of("content", culprits)
 
     async def _refused_alone(self, part: list[int]) -> list[int]:
+        """The messages that the vendor refuses by themselves, found by halving."""
         if self._probes >= _MOST_PROBES or await self._passes(part):
             return []
         if len(part) == 1:
@@ -315,7 +323,7 @@ class Search(Recovery):
         return await self._refused_alone(part[: len(part) // 2]) + newer
 
     async def _is_history_at_fault(self, *, afresh: bool = False) -> bool:
-        """Ask afresh before a verdict: the vendor may have begun to refuse everything."""
+        """Whether the new input passes alone. Ask afresh before a verdict: the vendor may now refuse everything."""
         if afresh or not self._input_passes:
             self._input_passes = await self._probe(self._new_input() or [_GO_ON])
         return self._input_passes
@@ -353,7 +361,7 @@ class Search(Recovery):
         return list(self._request.messages[self._request.new_from :])
 
     def _never_accepted(self, old: list[int]) -> list[int]:
-        """What follows the last reply that went well."""
+        """The messages after the last reply that went well."""
         for index in reversed(old):
             message = self._request.messages[index]
             if isinstance(message, AssistantMessage) and message.stop_reason != "error":
@@ -381,6 +389,7 @@ def _weight_of_files(messages: Sequence[Message]) -> int:
 
 
 def declined(completion: Completion) -> Issue | None:
+    """The issue for a reply in which the model refused to answer."""
     if completion.finish_reason != "error":
         return None
     text = f"The model declined to answer: {completion.refusal or 'no reason given'}"
@@ -388,7 +397,7 @@ def declined(completion: Completion) -> Issue | None:
 
 
 def is_empty(completion: Completion) -> bool:
-    """It has ended in the ordinary way, with nothing but thinking or blank space."""
+    """Whether the reply ended in the ordinary way, with nothing but thinking or blank space."""
     message = completion.message
     return completion.finish_reason == "stop" and not (
         message.paused or completion.issues or message.text.strip() or message.files

@@ -49,27 +49,32 @@ _NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
 
 
 class Rules(Struct, frozen=True, kw_only=True):
-    """What one vendor demands of a history."""
+    """What a vendor accepts in a history. nessi repairs the messages to fit before it sends them."""
 
     call_id: str = r"[a-zA-Z0-9_-]{1,40}"
-    """A pattern that must admit nine hex digits, which other ids are turned into."""
+    """A pattern for call ids. Ids that do not fit become nine hex digits, so it must admit those."""
     media_types: tuple[str, ...] = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
-    """The files that it takes."""
+    """The types of file that the vendor takes."""
     image_limit: int | None = None
+    """The most characters of base64 in one image."""
     file_limit: int | None = None
-    """The most characters of base64 in one image, and in one file of any kind."""
+    """The most characters of base64 in any other file, and in an image if there is no `image_limit`."""
     url_types: tuple[str, ...] = ()
-    """How the types start that it fetches by URL."""
+    """Prefixes of the media types that the vendor fetches by URL, such as "image/"."""
     url_schemes: tuple[str, ...] = ("https", "http")
     takes_own_files: bool = False
-    """A file that the model made goes back in its own message."""
+    """Whether a file that the model made goes back in the model's message. Otherwise the user shows it."""
 
 
 class Round(Struct, gc=False):
+    """An assistant message and what answers it, repaired. An adapter encodes a history one round at a time."""
+
     blocks: Sequence[Block]
-    """Of the assistant's message. Empty in the first round alone."""
+    """The blocks of the assistant's message. Only the first round has none."""
     results: list[ToolResultMessage]
+    """One result for each call in `blocks`, in the same order."""
     user: list[Text | File]
+    """What the user says next."""
 
 
 class Repairer:
@@ -94,7 +99,7 @@ class Repairer:
         return self._start
 
     def advance(self, messages: Sequence[Message], new_from: int) -> Iterator[Round]:
-        """The rounds not given as finished before. All but the last one are finished. Read it to its end."""
+        """Yields the rounds that have finished since the last call, and then the open one. Read it to its end."""
         self._refuse_new_files(messages[new_from:])
         blocks, start, is_paused = self._blocks, self._start, self._is_paused
         results: list[ToolResultMessage] = []
@@ -124,7 +129,7 @@ class Repairer:
                     continue
                 if is_paused and not (results or user):
                     usable = [*blocks, *usable]
-                elif user and len(blocks) == 1 and type(blocks[0]) is Text:  # nor does a plain exchange
+                elif user and len(blocks) == 1 and type(blocks[0]) is Text:  # no calls or files to look at
                     yield Round(blocks, [], user)
                 else:
                     yield self._round(blocks, results, user)
@@ -213,6 +218,7 @@ class Repairer:
         return bool(file.data) and is_text(file.media_type) and file.media_type not in self._rules.media_types
 
     def _wire_id(self, call_id: str) -> str:
+        """An unused id that fits. It is derived, not random, so that every request has the same one."""
         while call_id in self._used_ids or not self._id_fits(call_id):
             call_id = hashlib.sha256(ascii((call_id, len(self._used_ids))).encode()).hexdigest()[:9]
         return call_id
@@ -308,7 +314,13 @@ def _left_out(why: str) -> str:
 
 
 def repair(messages: Sequence[Message], rules: Rules = Rules(), origin: str = "") -> list[Message]:  # noqa: B008
-    """A copy of `messages` that a vendor with these rules accepts, for providers of one's own."""
+    """A copy of `messages` that a vendor accepts. Use it in a provider that is not an `HttpProvider`.
+
+    Args:
+        messages: The history. A file in the last message that the vendor cannot take raises `ProviderError`.
+        rules: What the vendor accepts.
+        origin: The "name:model" that is asked. Only its own thinking and signatures are kept.
+    """
     return list(_flatten(Repairer(rules, origin).advance(messages, len(messages) - 1)))
 
 

@@ -57,12 +57,12 @@ class BodyEncoder:
         return [self._head, *self._pieces, end] if self._pieces else [self._head + end]
 
     def _add_finished(self, rounds: Iterator[Round]) -> Round:
-        """Returns the last round, which can still grow."""
-        last = next(rounds)
+        """Encodes all rounds but the last, which can still grow and is returned."""
+        last, messages_of = next(rounds), self._provider.messages
         while some := list(islice(rounds, _ROUNDS_AT_ONCE)):
             messages: list[Any] = []
             for following in some:
-                messages += self._provider.messages(last)
+                messages += messages_of(last)
                 last = following
             self._filling += memoryview(encode(messages))[1:-1]
             self._filling += b","

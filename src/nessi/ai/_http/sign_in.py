@@ -24,7 +24,7 @@ Signed: TypeAlias = tuple[dict[str, str], Sequence[str]]
 """The headers to add, and the secrets in them."""
 
 _THREAD = "nessi-sign-in"
-_TOKEN = re.compile(r"eyJ[\w.-]{20,}|ya29\.[\w.-]+|1//[\w-]{20,}")  # a JWT, and Google's two kinds
+_TOKEN = r"eyJ[\w.-]{20,}|ya29\.[\w.-]+|1//[\w-]{20,}"  # a JWT, and Google's two kinds
 _starting = threading.Lock()  # a provider may serve several event loops
 
 
@@ -106,9 +106,9 @@ def _is_safe(record: logging.LogRecord) -> bool:
 
 
 def failed(why: str, *, is_outage: bool = False) -> ProviderError:
-    """A token service may quote what it was sent."""
+    """The error of a failed sign-in. Tokens are masked, since a token service may quote what it was sent."""
     return ProviderError(
-        f"cannot sign in: {_TOKEN.sub('***', why)}",
+        f"cannot sign in: {re.sub(_TOKEN, '***', why)}",
         retryable=is_outage,
         reason="connection" if is_outage else "auth",
     )

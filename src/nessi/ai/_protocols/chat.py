@@ -11,9 +11,9 @@ from ..._base.json import to_json
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import Block, File, Text, Thinking, ToolCall, name_of
+from .._messages import Block, File, Text, Thinking, ToolCall, name_of, result_text
 from .._reply.assembly import Reply
-from .._request import Options, ResponseFormat, ToolSpec, result_text
+from .._request import Options, ResponseFormat, ToolSpec
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
 from .._tools import vendor_tools
 from .chat_decoder import ChatDecoder
@@ -102,8 +102,8 @@ class _Call(Struct, omit_defaults=True, gc=False):
 
 class _Reply(Struct, tag_field="role", tag="assistant", omit_defaults=True, gc=False):
     content: object
-    annotations: Sequence[object] | None = None  # with them, OpenRouter does not parse and bill a PDF again
-    tool_calls: Sequence[_Call] | None = None
+    annotations: tuple[object, ...] = ()  # with them, OpenRouter does not parse and bill a PDF again
+    tool_calls: tuple[_Call, ...] = ()
     reasoning_content: str | None = None
     reasoning: str | None = None
     reasoning_details: Sequence[object] | None = None
@@ -190,23 +190,23 @@ class ChatCompletions(HttpProvider):
         return {"type": "json_schema", "json_schema": {"name": name, "schema": object_schema(format.schema)}}
 
     def _assistant(self, blocks: Sequence[Block]) -> object:
-        text, thoughts = "", []
-        calls: list[_Call] = []
-        annotations: tuple[object, ...] = ()
+        message = _Reply("")
+        text = ""
+        thoughts: tuple[Thinking, ...] = ()
         for block in blocks:
             if type(block) is ToolCall:
                 call = _Call(block.id, "function", _Function(block.name, to_json(block.args)))
-                if block.signature or (self._signs_calls and not calls):
+                if block.signature or (self._signs_calls and not message.tool_calls):
                     call.extra_content = {"google": {"thought_signature": block.signature or UNSIGNED}}
-                calls.append(call)
+                message.tool_calls += (call,)
             elif type(block) is Text:
                 text += block.text
             elif block.type == "thinking":
-                thoughts.append(block)
+                thoughts += (block,)
             elif block.type == "vendor" and block.name == "annotation":
-                annotations += (block.data,)
-        message = _Reply(text or (None if calls else NO_ANSWER), annotations or None, calls or None)
-        if calls and self._dialect.wants_reasoning:
+                message.annotations += (block.data,)
+        message.content = text or (None if message.tool_calls else NO_ANSWER)
+        if message.tool_calls and self._dialect.wants_reasoning:
             message.reasoning_content = ""
         return replace(message, **_reasoning(thoughts, text)) if thoughts else message
 
@@ -239,7 +239,7 @@ def function_tools(tools: Sequence[ToolSpec]) -> list[dict[str, Any]]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def _reasoning(thoughts: list[Thinking], text: str) -> dict[str, Any]:
+def _reasoning(thoughts: Sequence[Thinking], text: str) -> dict[str, Any]:
     """The fields that return reasoning the way it came; see `ChatDecoder`."""
     fields: dict[str, Any] = {}
     details: list[dict[str, Any]] = []

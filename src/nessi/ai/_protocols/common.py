@@ -8,9 +8,9 @@ from msgspec import Struct, json
 
 from ..._base.json import to_json
 from .._events import BlockKind
-from .._messages import File, Text, ToolResultMessage
+from .._messages import File, Text, ToolResultMessage, result_text
 from .._reply.assembly import Draft, Reply
-from .._request import Options, Request, ResponseFormat, result_text
+from .._request import Options, Request, ResponseFormat
 from .._schemas.vendors import object_schema
 from .._tools import asked_in_prompt, with_usable_choice
 

@@ -30,7 +30,7 @@ from .._messages import (
 )
 from .._outlet import Outlet
 from .._reply.assembly import Reply
-from .._request import Completion, Options, Request, ResponseFormat, ToolSpec, result_text
+from .._request import Completion, Options, Request, ResponseFormat, ToolSpec
 from .._schemas.vendors import anthropic_schema, schema_prompt, tool_schema
 from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
 from .anthropic import Messages
@@ -220,7 +220,7 @@ class Converse(HttpProvider):
         parts: list[Text | File] = []
         for result in round.results:
             if self._calls_as_text:
-                parts += Text(f"[{result.name} returned: {result_text(result.result)}]"), *result.files
+                parts += Text(f"[{result.name} returned: {result.text}]"), *result.files
             else:
                 content.append(self._result(result, parts))
         if not (parts or round.user):

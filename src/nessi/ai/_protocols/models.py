@@ -6,6 +6,7 @@ A model that is newer than these rules is treated like the newest.
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -25,7 +26,9 @@ class OpenAIModel(Struct, frozen=True):
     thinks_unasked: bool = True
 
 
+@lru_cache(maxsize=256)
 def openai_model(name: str) -> OpenAIModel | None:
+    """None if the name is not that of one of OpenAI's models."""
     name = name.lower()
     if not (found := _GPT.search(name)):
         return OpenAIModel(_LEVELS[2:5]) if _O_SERIES.search(name) else None
@@ -49,6 +52,7 @@ def is_named_by_openai(name: str) -> bool:
     return re.match(r"o\d|gpt-\d", name) is not None
 
 
+@lru_cache(maxsize=256)
 def claude_version(name: str) -> tuple[int, int]:
     """(4, 5) for claude-sonnet-4-5-20250929, (3, 5) for claude-3-5-haiku and (4, 6) if it has no number."""
     if found := _CLAUDE.search(name):

@@ -12,10 +12,10 @@ from .._history.repair import Round, Rules
 from .._http.framing import Lines
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import File, Text, ToolCall
+from .._messages import File, Text, ToolCall, result_text
 from .._outlet import Outlet
 from .._reply.assembly import Reply
-from .._request import Completion, Options, Request, ResponseFormat, has_file, result_text
+from .._request import Completion, Options, Request, ResponseFormat, has_file
 from .._schemas.vendors import object_schema
 from .._tools import asked_in_prompt, vendor_tools
 from .chat import MISTRAL_BRIDGE, MISTRAL_MODELS, function_tools

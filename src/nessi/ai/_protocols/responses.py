@@ -20,9 +20,10 @@ from .._messages import (
     Thinking,
     ToolCall,
     name_of,
+    result_text,
 )
 from .._reply.assembly import Reply
-from .._request import Options, ResponseFormat, result_text
+from .._request import Options, ResponseFormat
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema
 from .._tools import vendor_tools
 from .common import Said, cache_key, data_url, files_after, format_name, is_object, openai_choice

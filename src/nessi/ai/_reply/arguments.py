@@ -14,8 +14,8 @@ from .._messages import ToolCall
 from .._request import ToolSpec
 from .mending import DigitsNeeded, exactly, only_match, parameters_of, spelling
 
-_NAMESPACE = re.compile(r"^(?:functions?|tools?|default_api)[.:/]+", re.I)
-_SUFFIX = re.compile(r"(?:<\|.*|:\d+|\(\))$", re.S)  # gpt-oss leaks its channel, and Kimi the call's number
+_NAMESPACE = r"(?i)^(?:functions?|tools?|default_api)[.:/]+"
+_SUFFIX = r"(?s)(?:<\|.*|:\d+|\(\))$"  # gpt-oss leaks its channel, and Kimi the call's number
 
 
 def parse_arguments(text: str) -> dict[str, Any] | str:
@@ -53,10 +53,11 @@ def as_meant(call: ToolCall, fragments: Sequence[str], tools: Sequence[ToolSpec]
             # A provider that makes its own events may end a call with other arguments than it streamed.
             is_same = parse_arguments(text) == call.args
             args = parameters.mend_arguments(exactly(text if is_same else json.dumps(call.args)))
-        if args is not call.args and isinstance(
-            args := parse_arguments(json.dumps(args, default=float)), dict
-        ):
-            return replace(call, args=args)
+        if args is not call.args:
+            plain = parse_arguments(
+                json.dumps(args, default=float)
+            )  # without Decimals, and within the limits
+            return replace(call, args=plain) if isinstance(plain, dict) else call
     return call
 
 
@@ -76,5 +77,5 @@ def _tool_named(name: str, tools: Sequence[ToolSpec]) -> ToolSpec | None:
         if tool.name == name:
             return tool
     by_name = {tool.name: tool for tool in tools}
-    bare = _SUFFIX.sub("", _NAMESPACE.sub("", name.strip())).strip()
+    bare = re.sub(_SUFFIX, "", re.sub(_NAMESPACE, "", name.strip())).strip()
     return by_name.get(bare) or by_name.get(only_match(bare, list(by_name), spelling) or "")

@@ -33,7 +33,7 @@ _LENGTHS = {"string": ("minLength", "maxLength"), "array": ("minItems", "maxItem
 _STRUCTURE = {"object": ("properties", "required", "additionalProperties"), "array": ("items",)}
 # What the grammars of llama.cpp and vLLM can hold. A pattern beyond them may even crash Ollama.
 _FORMATS = ("date-time", "date", "time", "uuid")
-_PLAIN_PATTERN = re.compile(r"(?a)\^((\[(\w-\w|\w)+\]|[\w @:-])([+*?]|\{\d\d?(,\d\d?)?\})?)+\$")
+_PLAIN_PATTERN = r"(?a)\^((\[(\w-\w|\w)+\]|[\w @:-])([+*?]|\{\d\d?(,\d\d?)?\})?)+\$"
 _LONGEST_REPETITION = 256
 _LONGEST_ENUM = 500
 _DEEPEST = 10
@@ -190,9 +190,8 @@ class _Converter:
             "additionalProperties", None if shape.keywords.get("properties") or not depth else True
         )
         if others not in (None, False) and (depth or self._is_format) and re.search(r"[]\\]", "".join(names)):
-            rest["additionalProperties"] = (
-                others  # llama.cpp cannot write "any name but these" for such names
-            )
+            # llama.cpp cannot write "any name but these" for such names.
+            rest["additionalProperties"] = others
         elif others is not None:
             sent = self._node(others, shape.inside, depth + 1) if isinstance(others, dict) else None
             is_open = sent is None or sent == {"anyOf": _ANYTHING}
@@ -215,7 +214,9 @@ class _Converter:
             return False
         if key in _LENGTHS.get(name, ()):
             return type(value) is int and value <= _LONGEST_REPETITION
-        is_plain_pattern = key == "pattern" and len(str(value)) < 100 and _PLAIN_PATTERN.fullmatch(str(value))
+        is_plain_pattern = (
+            key == "pattern" and len(str(value)) < 100 and re.fullmatch(_PLAIN_PATTERN, str(value))
+        )
         return name == "string" and bool(is_plain_pattern or (key == "format" and value in _FORMATS))
 
     def _mention(self, keywords: Schema) -> Schema:

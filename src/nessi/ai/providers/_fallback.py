@@ -11,7 +11,10 @@ from ._registry import provider
 
 
 def fallback(first: Provider | str, *others: Provider | str) -> Provider:
-    """Ask each provider in turn, after its own retries, until one answers. A change is a `retry` event."""
+    """A provider that asks these in turn until one answers. Each is a provider or its "name:model".
+
+    Each makes its own retries first. A change to the next one is reported as a `Retry` event.
+    """
     return _Fallback([provider(each) if isinstance(each, str) else each for each in (first, *others)])
 
 

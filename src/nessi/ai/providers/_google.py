@@ -32,9 +32,8 @@ class GoogleSignIn(FromLibrary[dict[str, str]]):
             source.apply(headers)
         except Exception as error:
             self._source = None  # the user may sign in again meanwhile
-            why = str(
-                error.args[0] if error.args else type(error).__name__
-            )  # the second is the whole response
+            # Only its first argument, since the second is the whole response.
+            why = str(error.args[0] if error.args else type(error).__name__)
             is_outage = isinstance(error, TransportError) or getattr(error, "retryable", False)
             failure = failed(why, is_outage=is_outage)
         else:

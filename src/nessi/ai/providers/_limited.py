@@ -26,7 +26,16 @@ def limited(
     tokens_per_minute: float | None = None,
     concurrency: int | None = None,
 ) -> Wrapper:
-    """Make requests wait, in their order, until these limits allow them. Tokens are input and output."""
+    """Wrap a provider so that requests wait, in their order, until your limits allow them.
+
+    The limits hold for all tasks and threads that share the returned object.
+
+    Args:
+        provider: A provider, or its "name:model".
+        requests_per_minute: Requests are spaced evenly to keep to it.
+        tokens_per_minute: Counts input and output together.
+        concurrency: The most requests in flight at once.
+    """
     for name, limit, kind in [
         ("requests_per_minute", requests_per_minute, (int, float)),
         ("tokens_per_minute", tokens_per_minute, (int, float)),

@@ -28,6 +28,8 @@ _NO_TIMEOUTS = Timeouts(connect=None, first_byte=None, silence=None, progress=No
 
 
 class Transcription(Struct, frozen=True):
+    """The words that a speech model has recognised."""
+
     text: str
 
 
@@ -46,9 +48,13 @@ class TranscriptionProvider(ABC):
         language: str | None = None,
         prompt: str | None = None,
     ) -> Transcription:
-        """The words in a path, bytes or a binary file, or a `ProviderError`.
+        """Recognise the speech in a recording, or raise `ProviderError`.
 
-        Services tell the format from the extension of `filename`, which defaults to the file's own name.
+        Args:
+            file: A path, bytes, or a file that is open in binary mode.
+            filename: Services tell the format from its ending. The default is the file's own name.
+            language: The spoken language, such as `"sv"`.
+            prompt: Text that guides the spelling and the style.
         """
 
     def __repr__(self) -> str:
@@ -56,9 +62,10 @@ class TranscriptionProvider(ABC):
 
 
 def openai_compatible_transcription(model: str, **options: Unpack[ServiceOptions]) -> TranscriptionProvider:
-    """`base_url` ends with `/v1`. There are no retries, and no timeouts unless given.
+    """A speech model on a server with OpenAI's `/audio/transcriptions`. `base_url` ends with `/v1`.
 
     Without `base_url`, it goes to `OPENAI_BASE_URL`, and only then are OpenAI's other variables read.
+    There are no retries, and no timeouts unless you pass some.
     """
     refuse_unknown("openai_compatible_transcription()", options, ServiceOptions.__optional_keys__)
     options["timeouts"] = options.get("timeouts") or _NO_TIMEOUTS

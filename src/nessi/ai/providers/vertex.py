@@ -34,8 +34,6 @@ def vertex(
         sign_in=GoogleSignIn(),
     )
     provider = (Claude if is_claude else Gemini)(model, host, **options)
-    provider.project, provider.location = (
-        project or next(filter(None, map(os.getenv, projects)), None),
-        location,
-    )
+    provider.project = project or next(filter(None, map(os.getenv, projects)), None)
+    provider.location = location
     return provider

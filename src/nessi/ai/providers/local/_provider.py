@@ -27,11 +27,16 @@ def local(
     retries: int = 2,
     rates: Rates | None = None,
 ) -> Provider:
-    """A model run on this machine. It is downloaded and loaded at the first request.
+    """A model that runs on this machine, downloaded and loaded at the first request. Needs the extra `local`.
 
-    `model` is a GGUF file or a Hugging Face repository: "owner/name", or "owner/name:Q8_0" to choose a file.
-    `threads` defaults to the physical cores that this process may use.
-    `chat_template` is Jinja text, in place of the model's own.
+    Args:
+        model: A GGUF file, or a Hugging Face repository: "owner/name", or "owner/name:Q8_0" to choose a file.
+        context_window: The tokens that the model is loaded for.
+        threads: The default is the number of physical cores that this process may use.
+        chat_template: Jinja text to use in place of the model's own template.
+        timeouts: As for any provider. Downloading and loading do not count.
+        retries: As for any provider.
+        rates: As for any provider.
     """
     if find_spec("xllamacpp") is None:
         with needs_extra("local"):

@@ -78,11 +78,8 @@ def _start(file: Path, settings: Settings, key: str) -> Any:
 
     # Any web page can reach loopback, and llama.cpp's CORS default lets it read the answer.
     params.hostnames, params.port, params.api_keys = ["127.0.0.1"], 0, [key]
-    params.cors_origins, params.cors_origins_explicit, params.cors_credentials = (
-        "http://127.0.0.1",
-        True,
-        False,
-    )
+    params.cors_origins, params.cors_origins_explicit = "http://127.0.0.1", True
+    params.cors_credentials = False
     params.offline = True
     params.ui = params.endpoint_slots = False
     try:
