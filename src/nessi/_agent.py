@@ -1,6 +1,7 @@
 """The agent: options that loops are started from."""
 
 from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import fields
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, Unpack, cast, overload
 
@@ -102,7 +103,9 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         """A variant with these options changed. Another `output` does not keep the agent's `check`."""
         if options.get("output", self.output) != self.output:
             options.setdefault("check", None)
-        return type(self)(**self.options_with(provider=provider or self.provider, **options))
+        own: dict[str, Any] = {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        own.update(options, provider=provider or self.provider)
+        return type(self)(**own)
 
     def with_tools(self, more: Iterable[ToolLike]) -> Self:
         """A variant that has these tools too, whether its own are a list or come from a resolver."""

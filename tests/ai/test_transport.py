@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gzip
 import json
 import os
 import ssl
@@ -46,6 +47,25 @@ async def test_a_line_of_many_megabytes_passes_in_both_directions():
     async with Server(chat(b"\xef\xbb\xbfdata: %s\n\n" % frame)) as server:
         assert (await model(server).complete(text)).text == text
     assert server.requests[0].json["messages"][0]["content"] == text
+
+
+@pytest.mark.parametrize("is_zipped", [False, True])
+async def test_a_reader_that_falls_far_behind_gets_all_of_each_reply_on_one_connection(is_zipped):
+    parts = [f"{number:4}" * 250 for number in range(3000)]
+    long = chat(*parts)
+    if is_zipped:
+        long.chunks = [gzip.compress(b"".join(long.chunks))]
+        long.headers["content-encoding"] = "gzip"
+    async with Server(chat("a"), long, chat("b"), long) as server:
+        for expected in (["a"], parts, ["b"], parts):
+            deltas = []
+            async for event in model(server, timeouts=ai.Timeouts(silence=20)).stream("Hi"):
+                if event.type == "block_start":
+                    await asyncio.sleep(0.2)  # the connection's buffer fills, and it is paused
+                elif event.type == "block_delta":
+                    deltas.append(event.delta)
+            assert deltas == expected
+        assert server.connections == 1
 
 
 async def test_a_connection_is_reused_until_aclose_and_carries_no_cookies():

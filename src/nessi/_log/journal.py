@@ -93,7 +93,7 @@ class Journal:
         log = self._log
         await log.turn.acquire()  # half the cost of `async with`
         try:
-            wrapped = [nested(self._path, each) for each in records] if self._path else list(records)
+            wrapped = [nested(self._path, each) for each in records] if self._path else records
             if type(wrapped[0]) in (Nested, Answered) and not log.conversation.takes(wrapped[0]):
                 raise CallEnded("The call that this loop runs in has ended.")
             await log.write(wrapped, self.on_cancel)
@@ -124,7 +124,11 @@ class _Log:
             raise StoreError("Could not write to the store, since an earlier write has failed.")
         now = time.time()
         for record in records:
-            self._stamp(record, now)
+            while True:
+                record.v, record.at, record.writer = lowest_format(record), now, self.writer
+                if type(record) is not Nested:
+                    break
+                record = record.record
         try:
             try:
                 await self._append(records)
@@ -139,11 +143,6 @@ class _Log:
         except BaseException:
             self.usable = False
             raise
-
-    def _stamp(self, record: Record, now: float) -> None:
-        record.v, record.at, record.writer = lowest_format(record), now, self.writer
-        if type(record) is Nested:
-            self._stamp(record.record, now)
 
     async def _append(self, records: Sequence[Record]) -> None:
         try:

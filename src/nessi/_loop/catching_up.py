@@ -15,7 +15,8 @@ KEPT_EVENTS = 8192
 KEPT_BYTES = 8 * 2**20
 """The same for the progress and partial outputs that a follower has not read."""
 BATCHES_TO_TIDY = 16
-_LARGE_EVENT = 128  # progress and partial outputs may be large, so each counts as this many
+_MAY_BE_LARGE = (ToolProgress, OutputDelta, SubAgentEvent)
+_LARGE_EVENT = 128  # counts as this many, so that few of them are kept
 _JOINED_CHARS = 4096
 
 
@@ -29,18 +30,19 @@ class TurnSoFar(list[Event]):
         self._has_turn = False
         self._condense_at = KEPT_EVENTS
 
-    def begin_turn(self) -> None:
-        if self._has_turn and not self._is_whole:
+    def begin_turn(self) -> bool:
+        """True if it has dropped the turn before."""
+        drops, self._has_turn = self._has_turn and not self._is_whole, True
+        if drops:
             del self[1 if type(self[0]) is LoopStart else 0 :]
             self._condense_at = KEPT_EVENTS
-        self._has_turn = True
+        return drops
 
     def tidy(self) -> None:
         """To be called after every `BATCHES_TO_TIDY` batches."""
-        latest = self[-2 * BATCHES_TO_TIDY :]  # a partial output comes with a delta
-        self._condense_at -= _LARGE_EVENT * sum(
-            [type(event) is not BlockDelta and _series(event) is not None for event in latest]
-        )
+        for event in self[-2 * BATCHES_TO_TIDY :]:  # a partial output comes with a delta
+            if type(event) in _MAY_BE_LARGE and _series(event):
+                self._condense_at -= _LARGE_EVENT
         if len(self) > self._condense_at:
             self._condense_at = condense(self)
         elif not self._is_whole:

@@ -47,8 +47,8 @@ class Channel:
             if self._is_iterated:
                 self._events += events
             if (recent := self._recent) is not None:
-                if events and type(events[0]) is TurnStart:
-                    recent.begin_turn()
+                if events and type(events[0]) is TurnStart and recent.begin_turn():
+                    self._batches = 0
                 recent += events
                 self._batches += 1
                 if not self._batches % BATCHES_TO_TIDY:

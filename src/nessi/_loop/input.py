@@ -12,6 +12,7 @@ from .._tools.values import normalise
 from ..ai import File, Part, Text, UserMessage
 
 Input: TypeAlias = str | Sequence[Part] | UserMessage
+"""What a loop answers: a text, a list of texts and files, or a whole message."""
 
 
 def checked_input(input: Input) -> UserMessage:

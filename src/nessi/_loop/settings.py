@@ -1,7 +1,7 @@
 """An agent's options."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, cast
 
 from .._base.callbacks import MaybeAwaitable
@@ -19,6 +19,8 @@ from .hooks import NO_HOOKS, Hooks
 
 
 class Summary(NamedTuple):
+    """What a compactor returns: a text that takes the place of the oldest messages."""
+
     text: str
     end: int
     """It stands for `ctx.messages[:end]`. An end between a call and its result is moved back."""
@@ -26,6 +28,8 @@ class Summary(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CompactionContext(LoopContext[Deps]):
+    """What a compactor is called with: the loop's context, and a way to ask a model for the summary."""
+
     overflowed: bool
     """The provider has just refused the context as too long."""
     new_from: int
@@ -174,9 +178,6 @@ class Settings:
         hand_overs = {id: hand_over(id, each.description) for id, each in everyone.items()} if team else {}
         del everyone[self.agent_id]
         vars(self).update(team=team, members=everyone, hand_overs=hand_overs)
-
-    def options_with(self, **changes: object) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.init} | changes
 
 
 def _check_output(output: object, check: object, retries: object) -> None:

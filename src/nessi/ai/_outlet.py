@@ -30,7 +30,10 @@ _current: ContextVar[Callable[[], "Outlet | None"]] = ContextVar("outlet", defau
 
 
 class Outlet:
-    """`call_ids` holds the ids that the conversation has used. New calls get other ones, which are added."""
+    """Where a provider sends the events and the usage of one request, across its retries and fallbacks.
+
+    `call_ids` holds the ids that the conversation has used. New calls get other ones, which are added to it.
+    """
 
     def __init__(
         self,
@@ -94,20 +97,24 @@ class Outlet:
         await self.flush()
 
     def report(self, issue: Issue) -> None:
+        """Tell the reader of trouble that does not end the request."""
         self._events.report(issue)
 
     def note_rates(self, rates: Rates | None) -> None:
+        """Make a provider's rates known, so that providers without any can be priced in the same unit."""
         if rates and self.purse:
             self.purse.note(rates)
         if rates and self._outer:
             self._outer.note_rates(rates)
 
     def add_usage(self, usage: Usage | None) -> None:
+        """Count the usage of a request that was made on the side."""
         if usage:
             self.usage = self.usage + usage if self.usage else usage
 
     @property
     def has_output(self) -> bool:
+        """Whether the current attempt has started a block."""
         return self._reply is not None and self._reply.has_output
 
     # What the maker of the request calls
@@ -120,9 +127,11 @@ class Outlet:
 
     @property
     def issues(self) -> list[Issue]:
+        """All that were reported so far."""
         return self._events.issues
 
     def take(self) -> list[StreamEvent]:
+        """Remove and return the events that were not passed on yet."""
         events = self._events.copy()
         self._events.clear()
         return events

@@ -124,6 +124,7 @@ class Wrapper(WritingProvider):
 
     @cached_property
     def context_window(self) -> int | None:  # type: ignore[override]
+        """That of the provider behind it."""
         return self.provider.context_window
 
     def supports_format(self, response_format: ResponseFormat) -> bool:
@@ -151,6 +152,7 @@ class EventStream:
         return iterate(_batches(self.request, self.send))
 
     async def aclose(self) -> None:
+        """End the request, if it still runs."""
         await self._events.aclose()
 
     async def __aenter__(self) -> Self:

@@ -19,6 +19,7 @@ class Lines:
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        """The frames that these bytes complete."""
         return [line for line in self._split(chunk) if line and not line.isspace()]
 
     def flush(self) -> list[bytes]:
@@ -56,6 +57,7 @@ class ServerSentEvents(Lines):
         return [*frames, bytes(self._bare)] if self._bare else frames
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of each event that these bytes complete."""
         frames = []
         data = self._data
         for line in self._split(chunk):

@@ -59,6 +59,8 @@ class Decoder(ABC):
 
 
 class HttpProvider(WritingProvider):
+    """The base of an adapter for a wire protocol. It does the connection, history repair, framing and retries."""
+
     framing: ClassVar[type[Lines]] = ServerSentEvents
     messages_key: ClassVar[str] = "messages"
     id_header: ClassVar[str | None] = None
@@ -101,9 +103,11 @@ class HttpProvider(WritingProvider):
         """One repaired round as the vendor's messages."""
 
     @abstractmethod
-    def decoder(self, reply: Reply) -> Decoder: ...
+    def decoder(self, reply: Reply) -> Decoder:
+        """A new decoder for one response."""
 
     def key_headers(self, key: str) -> dict[str, str]:
+        """The headers that carry the API key. By default it is a bearer token."""
         return bearer(key)
 
     def finish_body(self, pieces: list[bytes], request: Request) -> list[bytes]:
@@ -173,10 +177,12 @@ class HttpProvider(WritingProvider):
                 framer = self.framing()
                 while chunk:
                     _decode(reply, decoder.frame, framer.feed(chunk))
+                    chunk = b""  # a waiting stream holds no bytes that it has read
                     if reply.events:
-                        response.without_output = 0
+                        response.without_output, start = 0, b""
                         await outlet.flush()
-                    chunk = b"" if reply.done else await response.read()
+                    if not reply.done:
+                        chunk = await response.read()
                 if not reply.done:
                     _decode(reply, decoder.frame, framer.flush(), may_be_cut=True)
                 if not (reply.done or reply.finish_reason):

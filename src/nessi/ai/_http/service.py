@@ -73,10 +73,12 @@ class Host(Struct, frozen=True):
     """The host's own way to sign in, which is used where there is no key."""
 
     def url_from_environment(self) -> str | None:
+        """The address in `url_variable`, if that is set."""
         url = os.getenv(self.url_variable or "", "").strip().rstrip("/")
         return url.removesuffix(self.url_suffix) + self.url_suffix if url else None
 
     def headers_from_environment(self) -> dict[str, str]:
+        """The headers that `header_variables` hold."""
         headers: dict[str, str] = {}
         for variable, name in self.header_variables:
             value = os.getenv(variable, "")

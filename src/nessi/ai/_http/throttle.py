@@ -3,22 +3,6 @@
 After the server's wait, requests leave one by one, at a pace that rises with each and is halved by the next 429.
 While the service still serves others, a 429 uses up no retry. When it serves nobody, those who wait count each
 429 as their own, so they all fail about as soon as a single request would. Until the first 429, nothing waits.
-
-`HttpProvider.send` makes one `Throttle` for each request, and calls it in three places:
-
-    throttle = Throttle(self._account, self.retries)
-    while True:
-        await throttle.wait()                          # outside of `try`: what it raises is final
-        try:
-            with throttle:
-                await self._attempt(...)
-            break
-        ...
-        if plainer: ...
-        elif throttle.excuses(failure): pass           # try again, without using up a retry
-        elif failure.retryable and retries < self.retries ...
-
-`_account` is `account_of(name, model, base_url, options)`.
 """
 
 import asyncio

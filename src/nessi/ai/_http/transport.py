@@ -56,7 +56,7 @@ class _Connector(aiohttp.TCPConnector):
         super().__init__(limit=0)
         self._used: WeakSet[Any] = WeakSet()
         # aiohttp has no public way to choose the protocol. If it drops this name, only speed is lost.
-        self._factory = partial[ResponseHandler](_Protocol, loop=asyncio.get_running_loop())
+        self._factory: Any = partial(_Protocol, loop=asyncio.get_running_loop())
 
     async def connect(self, *args: Any, **kwargs: Any) -> aiohttp.connector.Connection:
         connection = await super().connect(*args, **kwargs)

@@ -84,6 +84,7 @@ class Draft:
 
     @property
     def has_whole_arguments(self) -> bool:
+        """Its fragments so far make a JSON object."""
         if self.ended or not (self.parts and self.parts[-1].rstrip().endswith("}")):
             return self.ended
         return isinstance(parse_arguments("".join(self.parts)), dict)
@@ -302,10 +303,12 @@ class Reply:
 
     @property
     def drafts(self) -> Sequence[Draft]:
+        """Every block that was started, in order."""
         return self._drafts
 
     @property
     def has_output(self) -> bool:
+        """Whether a block was started."""
         return bool(self._drafts)
 
     # What its outlet calls
@@ -319,6 +322,7 @@ class Reply:
 
     @property
     def call_ids(self) -> list[str]:
+        """The ids that this attempt has taken."""
         return [draft.call_id for draft in self._drafts]
 
     def close(self, cut_short: StopReason | None = None) -> AssistantMessage:
@@ -377,6 +381,7 @@ class Reply:
                 self._settle_call(draft, reason)
 
     def price(self, usage: Usage, rates: Rates) -> float:
+        """What `usage` costs, with each of `passes` at its own model's rates."""
         if usage.estimated or not self.passes:
             return rates.price(usage)
         return sum((rates._of_model(model) if model else rates).price(each) for each, model in self.passes)
