@@ -220,8 +220,8 @@ def _model(provider: Provider) -> _Attributes:
 
 
 def _address(provider: Provider) -> _Attributes:
-    has_url = isinstance(provider, nessi.ai.HttpProvider | nessi.ai.Wrapper)
-    url = urlsplit(provider.base_url if has_url else "")
+    base_url = provider.base_url if isinstance(provider, nessi.ai.HttpProvider | nessi.ai.Wrapper) else ""
+    url = urlsplit(base_url)
     return {
         "server.address": url.hostname,
         "server.port": url.port or {"http": 80, "https": 443}.get(url.scheme),
