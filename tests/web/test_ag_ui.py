@@ -337,3 +337,20 @@ async def test_the_speaker_sources_and_the_output_are_told_and_no_correction_is(
             ["Hi"],
         )
     assert reply["metadata"] == {"citations": [{"url": "https://example.com/"}]}
+
+
+@pytest.mark.parametrize("id", ["u2", "u1/user/1"])  # the client's own, and the one that a snapshot gives it
+async def test_an_edited_steering_message_reaches_the_model_once(database, id):
+    model = Dictated()
+    async with served(Agent(model), database) as client:
+        stream = await client.stream("messages", {"input": "Count", "loopId": "u1"})
+        await stream.until("turn_start")
+        model.say("one")
+        await stream.until("block_delta")
+        await client.status("POST", "conversations/c/steer", {"text": "In German", "id": "u2"})
+        model.say(None, "eins", None, "un", None)
+        await stream.rest()
+        for text in ("In German", "In French", "In French"):
+            run = {"threadId": "c", "runId": "r", "messages": [user("Count"), user(text, id)]}
+            assert await client.status("POST", "ag-ui", run) == 200
+        assert await client.said() == ["Count", "one", "In German", "eins", "In French", "un"]

@@ -188,6 +188,30 @@ async def test_an_approvers_request_is_shown_as_waiting(database, managed):
     assert result["messages"][1]["metadata"]["waitingFor"] == ["manager"]
 
 
+async def test_an_edited_steering_message_reaches_the_model(database, managed, refunded):
+    agent = Agent(Scripted(REFUND, "Done.", "Bye.", "Soon.", "Sooner.", "Now."), tools=[managed])
+    rule = {"may_answer": lambda request, user, action: user == "kim"}
+    async with served(agent, database, **rule) as client, official(client) as do:
+        await do("sendMessage", {"text": "Refund 7"})
+        id = (await do("sendMessage", {"text": "Any news?"}))["messages"][2]["id"]
+        for _ in range(2):
+            await do("sendMessage", {"text": "By card, please", "messageId": id})
+        assert (await client.history())["steering"] == ["Any news?", "By card, please"]
+        kim = {"headers": {"x-user": "kim"}}
+        [entry] = await client.get("approvals", **kim)
+        await client.status("POST", f"approvals/{entry['id']}", {"approved": True}, **kim)
+        await eventually(client.is_idle)
+        await do("sendMessage", {"text": "Thanks"})
+
+        kept = ["Refund 7", "Any news?", "By card, please", "Done."]
+        for text, reply in [("When?", "Soon."), ("Any news?", "Sooner.")]:
+            result = await do("sendMessage", {"text": text, "messageId": id})
+            assert (shown(result)[2:], await client.said()) == ([[text], [reply]], [*kept, text, reply])
+        assert shown(await do("regenerate"))[2:] == [["Any news?"], ["Now."]]
+        assert await client.said() == [*kept, "Any news?", "Now."]
+    assert refunded == [7]
+
+
 async def test_a_stream_is_resumed_after_a_drop_and_on_another_app(database):
     def note() -> None: ...
 

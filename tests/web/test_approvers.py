@@ -100,27 +100,43 @@ async def test_the_loop_goes_on_as_its_owner(database):
     assert (result.result, reply.text) == (["ada", ["host"], {}], "Bye ada.")
 
 
-@pytest.mark.parametrize(
+NEWS = {"id": "u2", "role": "user", "content": "Any news?", "parts": [{"type": "text", "text": "Any news?"}]}
+asking_for_news = pytest.mark.parametrize(
     ("path", "body"),
     [
         ("conversations/c/messages", {"input": "Any news?", "loopId": "u2"}),
-        (
-            "ag-ui",
-            {
-                "threadId": "c",
-                "runId": "r",
-                "messages": [{"id": "u2", "role": "user", "content": "Any news?"}],
-            },
-        ),
-        (
-            "ai-sdk",
-            {
-                "id": "c",
-                "messages": [{"id": "u2", "role": "user", "parts": [{"type": "text", "text": "Any news?"}]}],
-            },
-        ),
+        ("ag-ui", {"threadId": "c", "runId": "r", "messages": [NEWS]}),
+        ("ai-sdk", {"id": "c", "messages": [NEWS]}),
     ],
 )
+
+
+@asking_for_news
+async def test_the_owners_message_waits_as_steering_after_an_error(database, managed, refunded, path, body):
+    failures = []
+
+    def tools(ctx):
+        if failures:
+            raise failures[0]
+        return [managed]
+
+    agent = Agent(Scripted(REFUND, "Done."), tools=tools)
+    async with served(agent, database, may_answer=kim_manages_ada) as client:
+        await client.run("messages", HI)
+        [request] = await inbox(client)
+        failures.append(OSError("The catalogue is down."))
+        assert (await client.run("resume"))[-1]["reason"] == "error"
+        refused = await client.open("POST", path, body)
+        assert (refused.status, "resolver failed" in await refused.text()) == (503, True)
+        failures.clear()
+        assert await client.status("POST", path, body) == 200
+        assert ((await client.history())["steering"], await inbox(client)) == (["Any news?"], [request])
+        assert await client.status("POST", request, YES, **KIM) == 204
+        await eventually(client.is_idle)
+        assert (refunded, await client.said()) == ([7], [HI["input"], "Any news?", "Done."])
+
+
+@asking_for_news
 async def test_the_owners_message_waits_as_steering(database, managed, refunded, path, body):
     agent = Agent(Scripted(REFUND, "Done."), tools=[managed])
     async with served(agent, database, may_answer=kim_manages_ada) as client:
@@ -222,14 +238,38 @@ async def test_a_message_over_the_ai_sdk_does_not_cut_off_what_an_approver_has_a
         await release.wait()
         return "Paid."
 
-    news = {"id": "u2", "role": "user", "parts": [{"type": "text", "text": "Any news?"}]}
     agent = Agent(Scripted(Scripted.call("pay"), "Done."), tools=[pay])
     async with served(agent, database, may_answer=kim_manages_ada) as client:
         await client.run("messages", HI)
         await client.status("POST", *await inbox(client), YES, **KIM)
         await started.wait()
-        async with await client.open("POST", "ai-sdk", {"id": "c", "messages": [news]}) as response:
+        async with await client.open("POST", "ai-sdk", {"id": "c", "messages": [NEWS]}) as response:
             release.set()
             await response.read()
         *_, result, question, reply = await client.app.store("ada", "c").messages()
     assert (result.result, question.text, reply.text) == ("Paid.", "Any news?", "Done.")
+
+
+@pytest.mark.parametrize("broken", ["may_answer", "agent"])
+async def test_a_function_that_fails_for_one_owner_hides_no_other_request(database, managed, caplog, broken):
+    agent = Agent(Scripted(REFUND, repeat=True), tools=[managed])
+    async with served(agent, database) as client:
+        await client.run("messages", HI, **BOB)
+        await client.run("messages", HI)
+
+    def may_answer(request, user, action):
+        return user == {"ada": "kim"}[action.owner] if broken == "may_answer" else user == "kim"
+
+    async with served(lambda _, user: {"ada": agent}[user], database, may_answer=may_answer) as client:
+        listed = {x["owner"]: bool(x["tool"]) for x in await client.get("approvals", **KIM)}
+    assert listed == ({"ada": True} if broken == "may_answer" else {"ada": True, "bob": False})
+    assert "KeyError: 'bob'" in caplog.text
+
+
+async def test_an_owner_keeps_the_conversation_if_may_answer_fails(database, managed, refunded):
+    agent = Agent(Scripted(REFUND), tools=[managed])
+    async with served(agent, database, may_answer=lambda *_: 1 / 0) as client:
+        [request] = (await client.run("messages", HI))[-1]["pending"]
+        assert (await client.history())["answerable"] == []
+        assert await client.status("POST", "conversations/c/answers", [approval(request)]) == 403
+    assert refunded == []

@@ -276,7 +276,7 @@ async def test_the_model_reads_a_reason_with_either_answer(page, database, refun
             ["Approved by ada: Tell her it is the last time.", "Denied by ada: Too much.", "Done."]
         )
     assert refunded == [7]
-    assert model.requests[1].messages[-1].text == "Tell her it is the last time."
+    assert model.requests[1].messages[-1].approval_reason == "Tell her it is the last time."
     assert "Too much." in model.requests[2].messages[-1].result["error"]
 
 

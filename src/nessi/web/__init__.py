@@ -4,7 +4,7 @@ from nessi.ai import needs_extra
 
 with needs_extra("web"):
     from ._app import App
-    from ._approvals import Action
+    from ._caller import Action
     from ._serve import serve
 
 __all__ = ["Action", "App", "serve"]

@@ -8,6 +8,7 @@ are handed to the readers together.
 import asyncio
 import secrets
 from collections import OrderedDict
+from collections.abc import Callable
 from time import monotonic
 
 from nessi import BlockDelta, Event, OutputDelta, to_json
@@ -127,6 +128,11 @@ class Feed:
                 self._waiters = [each for each in self._waiters if each is not waiter]
                 raise
         return position < self.frames.length or self.closed
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until the events have made it true, or until the end."""
+        while not (self.closed or condition()):
+            await self.news(self.length)
 
     def wake(self) -> None:
         self._pacer.release(self)

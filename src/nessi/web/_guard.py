@@ -1,8 +1,10 @@
-"""What every request passes, and every response carries."""
+"""The checks on what a request brings, and the headers that every response carries."""
 
 import base64
-from collections.abc import Collection, Iterable
-from typing import Any
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 from msgspec.structs import replace
 from starlette.datastructures import MutableHeaders
@@ -14,7 +16,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from nessi import Answer, File, ToolResult, UserMessage, checked_answer, checked_input, from_json, to_json
 from nessi.ai import Part
 
-_ID_CHARS = 256
+T = TypeVar("T")
+
+ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}")
+PAGE = 100
+_LARGEST_PAGE = 1000
+_MESSAGE_ID_CHARS = 256
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data:; "
@@ -55,18 +62,42 @@ def refuse_cross_site(request: Request, origins: Collection[str]) -> None:
         )
 
 
-async def json_body(request: Request) -> bytes:
-    """A form cannot send this type, and another site's script only after asking."""
+@contextmanager
+def bad_request(prefix: str = "", *also: type[Exception]) -> Iterator[None]:
+    """Turn a `ValueError` into 400."""
+    expected: tuple[type[Exception], ...] = (ValueError, *also)
+    try:
+        yield
+    except expected as error:
+        raise HTTPException(400, f"{prefix}{error}") from None
+
+
+async def read_body(request: Request, type: type[T], *, optional: bool = False) -> T:
+    """It must be declared as JSON. A form cannot do that, and another site's script only after asking."""
+    if optional and not await request.body():
+        return type()
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "Send the body as application/json.")
-    return await request.body()
+    with bad_request():
+        return from_json(await request.body(), type)
 
 
-async def read_body(request: Request, type: Any) -> Any:
-    try:
-        return from_json(await json_body(request), type)
-    except ValueError as error:
-        raise HTTPException(400, str(error)) from None
+def limit_of(request: Request) -> int:
+    limit = request.query_params.get("limit", str(PAGE))
+    if not (re.fullmatch("[0-9]{1,4}", limit) and 0 < int(limit) <= _LARGEST_PAGE):
+        raise HTTPException(400, f"limit is a whole number from 1 to {_LARGEST_PAGE}.")
+    return int(limit)
+
+
+def before_of(request: Request) -> int | None:
+    if (before := request.query_params.get("before")) is not None and not re.fullmatch("[0-9]{1,15}", before):
+        raise HTTPException(400, "before is the `earlier` of a page.")
+    return None if before is None else int(before)
+
+
+def check_id(id: str | None, whose: str) -> None:
+    if id is not None and not ID.fullmatch(id):
+        raise HTTPException(400, f"{whose} id is 1 to 128 letters, digits and _ . : -")
 
 
 def json_response(value: object, status: int = 200) -> Response:
@@ -75,33 +106,27 @@ def json_response(value: object, status: int = 200) -> Response:
 
 def user_message(parts: Iterable[Part]) -> UserMessage:
     content = [_checked_file(part) if isinstance(part, File) else part for part in parts]
-    try:
+    with bad_request():
         return checked_input(content)
-    except ValueError as error:
-        raise HTTPException(400, str(error)) from None
 
 
 def checked_message_id(id: str) -> str:
-    """It becomes the loop's, which every event repeats."""
-    if not 0 < len(id) <= _ID_CHARS:
-        raise HTTPException(400, f"A message's id is 1 to {_ID_CHARS} characters.")
+    """It becomes the id of a loop, which every event repeats."""
+    if not 0 < len(id) <= _MESSAGE_ID_CHARS:
+        raise HTTPException(400, f"A message's id is 1 to {_MESSAGE_ID_CHARS} characters.")
     return id
 
 
 def usable_answer(answer: Answer) -> Answer:
     if isinstance(answer, ToolResult):
         answer = replace(answer, files=[_checked_file(file) for file in answer.files])
-    try:
+    with bad_request("Cannot use this answer: "):
         return checked_answer(answer)
-    except ValueError as error:
-        raise HTTPException(400, f"Cannot use this answer: {error}") from None
 
 
 def _checked_file(file: File) -> File:
     """A broken file is refused here, before it is stored and sent with every later request."""
     if file.url:  # the vendor would fetch it, from its own network and perhaps with the server's credentials
         raise HTTPException(400, "A file comes as data. No URL is fetched.")
-    try:
+    with bad_request("Cannot use this file: "):
         return File.from_bytes(base64.b64decode(file.data, validate=True), file.media_type, file.filename)
-    except ValueError as error:
-        raise HTTPException(400, f"Cannot use this file: {error}") from None

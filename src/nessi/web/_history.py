@@ -27,8 +27,7 @@ from nessi.records import LoopStarted, Replied
 
 from ._live import Live
 
-PAGE = 100
-GONE = "That message is no longer in this conversation."
+MOVED_ON = "The conversation has moved on since this was shown."
 
 
 @dataclass
@@ -56,11 +55,11 @@ class History:
     def steering_ids(self) -> set[str | None]:
         return {*self.stored.steering_ids, *(each.id for each in self.stored.steering)}
 
-    def loop(self, loop_id: str) -> StoredLoop | None:
+    def loop(self, loop_id: str | None) -> StoredLoop | None:
         return next((loop for loop in self.loops if loop.loop_id == loop_id), None)
 
 
-async def read(store: Store, limit: int | None = PAGE, before: int | None = None) -> History:
+async def read(store: Store, limit: int | None, before: int | None = None) -> History:
     stored = await store.snapshot(limit, before)
     return History(stored, stored.loops.copy())
 
@@ -73,7 +72,7 @@ async def read_until(store: Store, is_enough: Callable[[History], object]) -> Hi
     return history
 
 
-async def read_live(live: Live, limit: int | None = PAGE) -> History:
+async def read_live(live: Live, limit: int | None) -> History:
     """Its events are those that the feed has when this is called."""
     events = live.feed.digest()
     history = await read(live.store, limit)
@@ -95,7 +94,7 @@ async def read_live(live: Live, limit: int | None = PAGE) -> History:
 
 
 async def _replies_before(turn: TurnStart, store: Store, length: int) -> int:
-    """Not always the turn's index, since a failed turn may have no message."""
+    """How many replies the loop had before this turn. A failed turn may have none, so it is not the index."""
     after, span = length, 16
     while turn.turn_index and after:
         after, span = max(length - span, 0), span * 4
@@ -107,7 +106,7 @@ async def _replies_before(turn: TurnStart, store: Store, length: int) -> int:
 
 
 def _before(turn: TurnStart, messages: Sequence[Message], replies: int) -> Sequence[Message]:
-    """A resumed turn has its reply, and perhaps some results, in the store only."""
+    """The messages that the feed does not tell. These include a resumed turn's reply and earlier results."""
     places = [n for n, message in enumerate(messages) if isinstance(message, AssistantMessage)]
     end = places[replies] if replies < len(places) else len(messages)
     if turn.resumed:
@@ -118,16 +117,17 @@ def _before(turn: TurnStart, messages: Sequence[Message], replies: int) -> Seque
 
 
 def loop_id_again(message_id: str, seed: str | None = None) -> str:
-    """A client's message names its loop. It keeps its id when it is edited, and no loop's id can be used twice."""
+    """A new id for the loop of an edited message, since the message keeps its own and a loop's is used once."""
     return f"{message_id}~{hashlib.sha256(seed.encode()).hexdigest()[:12] if seed else secrets.token_hex(6)}"
 
 
 def message_id(loop_id: str) -> str:
+    """The id under which a client knows the message that began a loop."""
     return re.sub(r"~[0-9a-f]{12}$", "", loop_id)
 
 
 def spoken(messages: Iterable[Message]) -> list[Message]:
-    """Without corrections, which nobody has said."""
+    """Without the corrections that nessi writes for an invalid output."""
     return [message for message in messages if not (isinstance(message, UserMessage) and message.correction)]
 
 

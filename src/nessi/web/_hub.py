@@ -12,13 +12,14 @@ from nessi import Timing
 from ._feed import Frames, Pacer
 from ._live import Followed, Running
 
+SHUTTING_DOWN = "The server is shutting down."
 _LINGER_SECONDS = 60
 _LINGERING = 100
 _LINGERING_BYTES = 32 * 1024 * 1024
 
 
 class Ended(NamedTuple):
-    """For a dropped line, which may still want the last events."""
+    """Kept for a client that has lost its connection, and may still want the last events."""
 
     frames: Frames
     loop_id: str
@@ -42,7 +43,7 @@ class Hub:
 
     def require_room(self, user: str) -> None:
         if self.closing:
-            raise HTTPException(503, "The server is shutting down.")
+            raise HTTPException(503, SHUTTING_DOWN)
         if len(self.running) >= self._max_loops:
             raise HTTPException(503, f"This server runs at most {self._max_loops} loops at once.")
         if self._per_user[user] >= self._max_per_user:

@@ -1,4 +1,4 @@
-"""A running loop and its feed. One of this process has a task of its own, so it outlives every connection."""
+"""A running loop and its feed. A loop of this process has a task of its own, so it outlives every connection."""
 
 import asyncio
 import logging
@@ -42,6 +42,8 @@ def call_of(request_id: str) -> str:
 
 
 class Live:
+    """What the events of a running loop have told so far."""
+
     def __init__(self, store: Store, pacer: Pacer, work: Coroutine[None, None, None]) -> None:
         self.store = store
         self.feed = Feed(pacer)
@@ -54,6 +56,10 @@ class Live:
         self.started = asyncio.get_running_loop().create_future()
         self.task = asyncio.create_task(work, name="nessi-web")
         self.task.add_done_callback(self._end)
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
 
     async def waits_for(self) -> Sequence[ToolActionRequest]:
         """The open requests, if nothing can happen until one is answered."""
@@ -79,7 +85,7 @@ class Live:
         return innermost <= {*self._asked, *map(call_of, self._asked)}
 
     def _note(self, event: Event, inside: str | None = None) -> bool:
-        """True if the loop may have come to wait."""
+        """Keep track of the open calls. True if the loop may now be waiting for an answer."""
         match event:
             case SubAgentEvent():
                 return self._note(event.event, event.call_id)
@@ -101,12 +107,14 @@ class Live:
 
     def _end(self, task: asyncio.Task[None]) -> None:
         self.feed.close()
-        if task.cancelled():
-            return None if self.started.done() else self.started.set_result(None)
-        error = task.exception()
-        if not self.started.done():
-            return self.started.set_exception(error) if error else self.started.set_result(None)
-        return logger.error("A loop failed.", exc_info=error) if error else None
+        error = None if task.cancelled() else task.exception()
+        if self.started.done():
+            if error:
+                logger.error("A loop failed.", exc_info=error)
+        elif error:
+            self.started.set_exception(error)
+        else:
+            self.started.set_result(None)
 
 
 class Followed(Live):
@@ -137,7 +145,7 @@ class Running(Live):
         check: Callable[[], Awaitable[None]] | None,
     ) -> None:
         self.ending = False
-        """The next loop of this conversation waits for it, and is not refused."""
+        """If set, the conversation's next loop waits for this one instead of being refused."""
         self._agent, self._loop = agent, loop
         self._paused_for: set[str] = set()
         self._patience: asyncio.TimerHandle | None = None
@@ -153,9 +161,8 @@ class Running(Live):
         self._loop.abort()
 
     async def goes_on(self) -> bool:
-        """Wait until that is certain."""
-        while self.ending and not self.feed.closed:
-            await self.feed.news(self.feed.length)
+        """Whether it keeps running. For a loop that is ending, this waits to see."""
+        await self.feed.until(lambda: not self.ending)
         if self.feed.closed:
             await self.ended()
         return not self.feed.closed
@@ -211,7 +218,7 @@ class Running(Live):
         self._giving_up = asyncio.create_task(self._pause_if_waiting(is_late=True))
 
     async def _was_answered_meanwhile(self) -> bool:
-        """Whoever answered while this loop was pausing has seen it run, and has left it to this worker."""
+        """A worker that took an answer while this loop was pausing saw it run, and so has not resumed it."""
         if not self._paused_for:
             return False
         stored = await self.store.snapshot(last=1)

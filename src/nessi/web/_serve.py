@@ -27,7 +27,18 @@ def serve(
         f"Open {url}#token={token}", flush=True
     ),
 ) -> None:
-    """Serve on loopback, behind a new token, until a signal comes. `on_ready` gets the URL and the token."""
+    """Serve an agent and its chat page to the one person at this machine, until the process gets a signal.
+
+    This is what `nessi serve` runs. It listens on loopback only, and every request needs a token that is new
+    at each start. To serve several users, use `App`.
+
+    Args:
+        agent: The agent. Its MCP servers are started and stopped with the server.
+        database: Where the conversations are kept.
+        port: The port, or 0 for any free one.
+        origins: Other sites whose pages may call the app, such as `"http://localhost:3000"`.
+        on_ready: Gets the URL and the token before the first request is served. By default it prints a link.
+    """
     token = secrets.token_urlsafe(32)
 
     def user(request: Request) -> str:

@@ -9,7 +9,8 @@ from starlette.responses import Response, StreamingResponse
 from nessi import Event, ToolActionRequest, to_json
 
 from ._conversation import Conversation
-from ._history import PAGE, read, read_live
+from ._guard import PAGE
+from ._history import read, read_live
 from ._live import Live
 
 _HEARTBEAT = b": waiting\n\n"
@@ -83,12 +84,12 @@ def _frame(id: str, history: object) -> bytes:
 
 
 class Translator(Protocol):
-    """To a protocol whose response ends where the loop needs an answer."""
+    """Turns events into another protocol, whose response ends where the loop needs an answer."""
 
     async def translate(self, events: Sequence[Event]) -> bytes: ...
 
     async def catch_up(self, live: Live, position: int | None) -> bytes:
-        """From `position`, or from nothing, to where the feed is when this is called."""
+        """Bring a client from `position`, or from nothing, to where the feed is when this is called."""
 
     async def stop(self, pending: Sequence[ToolActionRequest]) -> bytes:
         """End without a `loop_end`: the loop waits for these requests or, with none, the server shuts down."""

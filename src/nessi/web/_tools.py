@@ -37,10 +37,10 @@ def described(tool: Tool[..., Any]) -> dict[str, object]:
 
 
 def problems_with(tool: Tool[..., Any], args: dict[str, Any]) -> str | None:
+    """What the function's own validators say. The store checks only the JSON Schema."""
     try:
-        if not tool.signature:
-            return tool.schema_check.problems(args) if tool.schema_check else None
-        tool.signature.validate(args)
+        if tool.signature:
+            tool.signature.validate(args)
     except ValidationError as error:
         return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10])
     except ToolError as error:

@@ -127,9 +127,9 @@ export class Chat {
     });
   }
 
-  async #steer(text, loopId) {
+  async #steer(text) {
     try {
-      await post(`${this.path}/steer`, { text, id: this.#idFor(text), loopId });
+      await post(`${this.path}/steer`, { text, id: this.#idFor(text) });
     } catch (error) {
       if (error.status === 409) return false; // the loop has just ended
       throw error;
@@ -160,13 +160,7 @@ export class Chat {
   }
 
   answer(answer) {
-    const loopId = this.history.latest.loopId;
-    return this.#act(async () => {
-      // The model reads the reason of a denial by itself. That of an approval reaches it as the user's next words.
-      if (answer.approved && answer.reason) await this.#steer(answer.reason, loopId);
-      await post(`${this.path}/answers`, [answer]);
-      this.#unconfirmed = null;
-    });
+    return this.#act(() => post(`${this.path}/answers`, [answer]));
   }
 
   resume() {

@@ -1,56 +1,29 @@
 """nessi's events as the AI SDK's UI message stream. A loop is one assistant message, and a turn is a step.
 
-Stored messages are told as events again, so history, a resumed stream and a live one give the same parts.
-Whatever the client holds already is left out, because it adds a response to the reply that it has.
+Stored messages are turned back into events, so a resumed stream and a live one give the same parts. The client
+appends a response to the reply that it has, so whatever it holds already is left out.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from msgspec import Struct
-
 import nessi
 from nessi import Snapshot, to_json
 from nessi.ai import result_text
 
-from ._conversation import Conversation
-from ._digest import innermost
-from ._history import History, call_ids, message_id, read_live, spoken
-from ._live import Live, call_of
+from .._conversation import Conversation
+from .._digest import innermost
+from .._history import call_ids, message_id, read_live, spoken
+from .._hub import SHUTTING_DOWN
+from .._live import Live, call_of
+from .types import Approval, UIMessage
 
 Chunk: TypeAlias = dict[str, Any]
 
 _DONE = b"data: [DONE]\n\n"
 _PARTS = {"text": "text", "thinking": "reasoning"}
 _FINAL = ("output-available", "output-error", "output-denied")
-
-
-class Approval(Struct):
-    id: str
-    approved: bool | None = None
-    reason: str | None = None
-
-
-class UIPart(Struct, rename="camel"):
-    type: str
-    text: str = ""
-    url: str = ""
-    media_type: str = ""
-    filename: str | None = None
-    tool_call_id: str = ""
-    state: str = ""
-    provider_executed: bool | None = None
-    preliminary: bool | None = None
-    output: Any = None
-    error_text: str | None = None
-    approval: Approval | None = None
-
-
-class UIMessage(Struct):
-    id: str
-    role: str
-    parts: list[UIPart]
 
 
 class Translator:
@@ -104,8 +77,8 @@ class Translator:
             )
         history = await read_live(live, 1)
         loop = history.loop(live.loop_id)
-        told = self.told(history.stored, loop.messages if loop else ())
-        return await self.translate([*told, *history.events])
+        replayed = self.replayed(history.stored, loop.messages if loop else ())
+        return await self.translate([*replayed, *history.events])
 
     async def stop(self, pending: Sequence[nessi.ToolActionRequest]) -> bytes:
         chunks = await self.chunks(pending)
@@ -117,7 +90,7 @@ class Translator:
         elif (written := self._written.get(event.block_id, 0)) is not None:
             yield nessi.BlockDelta(event.block_id, event.kind, event.delta[written:])
 
-    def told(self, stored: Snapshot, messages: Sequence[nessi.Message]) -> Iterator[nessi.Event]:
+    def replayed(self, stored: Snapshot, messages: Sequence[nessi.Message]) -> Iterator[nessi.Event]:
         """The events that a loop's stored messages stand for."""
         self._edits = {x.answer.call_id: x.answer.args for x in stored.approvals if x.answer.approved}
         calls: dict[str, nessi.ToolCall] = {}
@@ -170,7 +143,7 @@ class Translator:
                     type = "reasoning" if isinstance(block, nessi.Thinking) else "text"
                     yield {"type": f"{type}-end", "id": event.block_id}
                 elif isinstance(block, nessi.File):
-                    yield from self._part(_file(block))
+                    yield from self._part(file_part(block))
                 elif isinstance(block, nessi.VendorBlock):
                     yield from self._part(
                         {"type": "data-vendor", "data": {"name": block.name, "data": block.data}}
@@ -202,7 +175,7 @@ class Translator:
                     yield from self._chunks(inner)
             case nessi.OutputDelta():
                 yield {"type": "data-output", "id": "output", "data": event.partial}
-            case nessi.SteerApplied() if event.id not in self._message_ids:
+            case nessi.SteerApplied() if message_id(event.id or "") not in self._message_ids:
                 parts = [{"type": "text", "text": event.message}]
                 yield from self._part({"type": "steering-message", "id": event.id or "", "parts": parts})
             case nessi.LoopEnd():
@@ -259,7 +232,7 @@ class Translator:
             yield self._input(request) | {"providerExecuted": False}
         elif is_own:
             self._approvals[id] = Approval(id)
-            yield _present(
+            yield without_nulls(
                 {
                     "type": "tool-approval-request",
                     "approvalId": id,
@@ -297,74 +270,12 @@ class Translator:
         elif reason == "stop" or (reason == "paused" and pending):
             yield {"type": "finish", "finishReason": "tool-calls" if pending else self._finish_reason}
         else:
-            text = "The server is shutting down." if reason == "paused" else f"The loop ended with {reason}."
+            text = SHUTTING_DOWN if reason == "paused" else f"The loop ended with {reason}."
             yield {"type": "error", "errorText": error.message if error else text}
 
     def outcome(self, reason: str | None, pending: Sequence[nessi.ToolActionRequest]) -> dict[str, object]:
         waiting = [x.approver for x in pending if x.approver is not None and x.call_id not in self._approvals]
         return self._metadata | {"reason": reason, "waitingFor": waiting}
-
-
-async def ui_messages(
-    history: History, conversation: Conversation, *, is_latest: bool
-) -> list[dict[str, object]]:
-    """For the client's initial `messages`."""
-    found: list[dict[str, object]] = []
-    stored = history.stored
-    for id, messages, loop in [
-        *_imported(stored.imported),
-        *((x.loop_id, x.messages, x) for x in history.loops),
-    ]:
-        if messages and isinstance(input := messages[0], nessi.UserMessage):
-            said = [
-                _file(x)
-                if isinstance(x, nessi.File)
-                else {"type": "text", "text": x if isinstance(x, str) else x.text}
-                for x in input.content
-            ]
-            found.append({"id": message_id(id), "role": "user", "parts": said})
-        translator = Translator(conversation)
-        translator.start(id)
-        pending, calls = (stored.pending, stored.calls) if is_latest and id == stored.loop_id else ([], [])
-        begun = [
-            nessi.ToolExecutionStart(x.call_id, x.name, x.args)
-            for x in calls
-            if x.state != "new" and not x.via
-        ]
-        output = [nessi.OutputDelta(loop.output)] if loop and loop.output is not None else []
-        if parts := _parts_of(
-            await translator.chunks([*translator.told(stored, messages), *begun, *pending, *output])
-        ):
-            metadata = translator.outcome(loop.reason if loop else "stop", pending)
-            found.append({"id": f"{id}/assistant", "role": "assistant", "metadata": metadata, "parts": parts})
-    return found
-
-
-def _imported(messages: Sequence[nessi.Message]) -> Iterator[tuple[str, Sequence[nessi.Message], None]]:
-    starts = [n for n, message in enumerate(messages) if not n or isinstance(message, nessi.UserMessage)]
-    for start, end in zip(starts, [*starts[1:], None], strict=False):
-        yield f"imported-{start}", messages[start:end], None
-
-
-def _parts_of(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """What the client would make of them."""
-    parts: dict[object, Chunk] = {}
-    for number, chunk in enumerate(chunks):
-        type, call = chunk.pop("type"), chunk.get("toolCallId")
-        if type == "start-step":
-            parts[number] = {"type": "step-start"}
-        elif type in ("text-delta", "reasoning-delta"):
-            parts[number] = {"type": type.removesuffix("-delta"), "text": chunk["delta"], "state": "done"}
-        elif type == "tool-input-available":
-            parts[call] = {"type": f"tool-{chunk.pop('toolName')}", "state": "input-available", **chunk}
-        elif type == "tool-approval-request":
-            approval = _present({"id": chunk["approvalId"], "requestReason": chunk.get("reason")})
-            parts[call] |= {"state": "approval-requested", "approval": approval}
-        elif call:
-            parts[call] |= {"state": type.removeprefix("tool-"), **chunk}
-        elif type.startswith(("file", "source-", "data-", "steering-")):
-            parts[number] = {"type": type, **chunk}
-    return list(parts.values())
 
 
 def _results_inside(stored: Snapshot, ids: Iterable[str]) -> Iterator[nessi.ToolResultMessage]:
@@ -377,14 +288,18 @@ def _output(call_id: str, state: str, **fields: object) -> Chunk:
     return {"type": f"tool-output-{state}", "toolCallId": call_id, "providerExecuted": True, **fields}
 
 
-def _file(file: nessi.File) -> Chunk:
+def file_part(file: nessi.File) -> Chunk:
     url = file.url or f"data:{file.media_type};base64,{file.data}"
-    return _present({"type": "file", "mediaType": file.media_type, "url": url, "filename": file.filename})
+    return without_nulls(
+        {"type": "file", "mediaType": file.media_type, "url": url, "filename": file.filename}
+    )
 
 
 def _source(citation: nessi.Citation, id: str) -> Chunk:
     if citation.url:
-        return _present({"type": "source-url", "sourceId": id, "url": citation.url, "title": citation.title})
+        return without_nulls(
+            {"type": "source-url", "sourceId": id, "url": citation.url, "title": citation.title}
+        )
     return {
         "type": "source-document",
         "sourceId": id,
@@ -393,7 +308,7 @@ def _source(citation: nessi.Citation, id: str) -> Chunk:
     }
 
 
-def _present(chunk: Chunk) -> Chunk:
+def without_nulls(chunk: Chunk) -> Chunk:
     """The client takes no null for a key that is optional."""
     return {key: value for key, value in chunk.items() if value is not None}
 

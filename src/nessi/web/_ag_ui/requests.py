@@ -2,12 +2,14 @@
 the user's last words, results of pending front-end tools, and answers to open interrupts.
 """
 
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ag_ui import core as ui
 from msgspec.structs import replace
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from nessi import (
     Answer,
@@ -19,73 +21,96 @@ from nessi import (
     ToolActionRequest,
     ToolResult,
     UserMessage,
-    from_json,
 )
 
-from . import _history
-from ._ag_ui_events import Translator, messages_of
-from ._conversation import Conversation
-from ._guard import checked_message_id, user_message
-from ._history import History, loop_id_again, message_id
-from ._live import Live, Running
-from ._sse import relay
+from .. import _answers, _history, _input
+from .._caller import Caller
+from .._conversation import Conversation
+from .._guard import bad_request, checked_message_id, read_body, user_message
+from .._history import History, loop_id_again, message_id
+from .._live import Live, Running
+from .._sse import relay, stream
+from .events import Translator
+from .messages import messages_of
 
 _FRONT_END_TOOLS = 128
 
 
-def read(body: bytes) -> ui.RunAgentInput:
+class _Found(NamedTuple):
+    """The loop that a run is to follow, from a position in its feed or else from a snapshot."""
+
+    live: Live
+    position: int | None = None
+    is_new: bool = False
+
+
+async def serve(caller: Caller) -> Response:
     try:
-        return ui.RunAgentInput.model_validate(from_json(body, object))
+        run = ui.RunAgentInput.model_validate(await read_body(caller.request, object))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise HTTPException(400, f"This is no AG-UI run input. {where}: {first['msg']}") from None
-    except ValueError as error:
-        raise HTTPException(400, str(error)) from None
-
-
-async def serve(run: ui.RunAgentInput, conversation: Conversation) -> AsyncIterator[bytes] | bytes:
-    conversation.more_tools = _front_end_tools(run.tools or [])
+    conversation = Conversation(caller, run.thread_id)
+    conversation.front_end_tools = _front_end_tools(run.tools or [])
     translator = Translator(run, conversation, is_team=bool((await conversation.agent()).members))
-
-    async def follow(live: Live, position: int | None, *, is_new: bool = False) -> AsyncIterator[bytes]:
-        head = await translator.start(live, None if position is None else is_new)
-        return relay(translator, conversation, live, position, head)
-
     async with conversation.lock:
-        history = await _enough_history(run, conversation)
-        said, stored = _last_user_messages(run, history), history.stored
-        id = checked_message_id(said[-1].id) if said else ""
-        loop = history.begun_by(id)
-        if said and _asks_to_rewind(run) and (replaced := loop or _loop_after(run, history)):
-            input = _input(said)
-            new_id = loop_id_again(id, f"{run.run_id} {input.text}")
-            if replaced.loop_id == new_id:  # it was sent twice
-                return await follow(await conversation.go_on(new_id), None)
-            live = await conversation.redo(replaced.loop_id, input, new_id, vets=True)
-            return await follow(live, 0, is_new=True)
-        if loop and await conversation.is_edit(loop, input := _input(said)):
-            return await follow(
-                await conversation.redo(loop.loop_id, input, loop_id_again(id)), 0, is_new=True
-            )
-        answers = [*_results(run, stored.pending), *_approvals(run, stored)]
-        if said and not loop:
-            input = _input(said)
-            if answers:
-                await conversation.settle(answers, stored)
-            live = await conversation.say(input, id)
-            # Only a snapshot can bring the results of calls that ran before this loop.
-            has_run = any(isinstance(answer, ApprovalResponse) and answer.approved for answer in answers)
-            position = 0 if isinstance(live, Running) and not has_run else None
-            return await follow(live, position, is_new=live.loop_id == id)
-        if answers:
-            live, position = await conversation.answer(answers, stored)
-            return await follow(live, 0 if position == 0 else None)
-        # Nothing is new: the client has lost its line, or wants the history.
-        running = await conversation.live()
-        if run.messages and not running and history.unfinished and not stored.pending:
-            running = await conversation.go_on(stored.loop_id)
-        return await follow(running, None) if running else await translator.idle()
+        if not (found := await _carry_out(run, conversation)):
+            return stream(await translator.idle())
+        head = await translator.start(found.live, None if found.position is None else found.is_new)
+        return stream(relay(translator, conversation, found.live, found.position, head))
+
+
+async def _carry_out(run: ui.RunAgentInput, conversation: Conversation) -> _Found | None:
+    history = await _enough_history(run, conversation)
+    said, stored = _last_user_messages(run, history), history.stored
+    id = checked_message_id(said[-1].id) if said else ""
+    loop = history.begun_by(id)
+    if said and _asks_to_rewind(run) and (replaced := loop or _loop_after(run, history)):
+        input = _message(said)
+        new_id = loop_id_again(id, f"{run.run_id} {input.text}")
+        if replaced.loop_id == new_id:  # it was sent twice
+            return _Found(await conversation.go_on(new_id))
+        return _Found(await _input.redo(conversation, replaced.loop_id, input, new_id, vets=True), 0, True)
+    if loop and await _input.is_edit(conversation, loop, input := _message(said)):
+        return _Found(await _input.redo(conversation, loop.loop_id, input, loop_id_again(id)), 0, True)
+    answers = [*_results(run, stored.pending), *_approvals(run, stored)]
+    if said and not loop:
+        input = _message(said)
+        await _answers.settle(conversation, answers, stored)
+        live = await _input.say(conversation, input, id)
+        # Only a snapshot can bring the results of calls that ran before this loop.
+        has_run = any(isinstance(answer, ApprovalResponse) and answer.approved for answer in answers)
+        return _Found(live, 0 if isinstance(live, Running) and not has_run else None, live.loop_id == id)
+    if answers:
+        live, position = await _answers.answer(conversation, answers, stored)
+        return _Found(live, 0 if position == 0 else None)
+    if not said and (edit := await _edited_steering(run, conversation, history)):
+        return _Found(await _input.edit_steering(conversation, *edit))
+    # Nothing is new: the client has lost its connection, or wants the history.
+    running = await conversation.live()
+    if run.messages and not running and history.unfinished and not stored.pending:
+        running = await conversation.go_on(stored.loop_id)
+    return _Found(running) if running else None
+
+
+async def _edited_steering(
+    run: ui.RunAgentInput, conversation: Conversation, history: History
+) -> tuple[_input.Steering, UserMessage] | None:
+    """The client's last message, if it is steering with other words than the stored ones."""
+    if not (run.messages and isinstance(last := run.messages[-1], ui.UserMessage)):
+        return None
+    if last.id in history.steering_ids:
+        if await conversation.has_input_middleware() and not _asks_to_rewind(run):
+            return None  # the difference may be the middleware's
+        steering = await _input.find_steering(conversation, last.id)
+    else:  # a snapshot has given it its id. The new wording needs another, as both will be shown.
+        shown = next((x.content for x in messages_of(history) if x.id == last.id), None)
+        loop = history.loop(last.id.rpartition("/user/")[0])
+        if not (loop and isinstance(shown, str)):
+            return None
+        steering = _input.Steering(f"{last.id}/edited", loop.loop_id, shown)
+    return (steering, _message([last])) if steering and last.content != steering.text else None
 
 
 async def _enough_history(run: ui.RunAgentInput, conversation: Conversation) -> History:
@@ -110,17 +135,17 @@ def _last_user_messages(run: ui.RunAgentInput, history: History) -> list[ui.User
     return found[::-1]
 
 
-def _input(said: Sequence[ui.UserMessage]) -> UserMessage:
+def _message(said: Sequence[ui.UserMessage]) -> UserMessage:
     return user_message(part for message in said for part in _parts(message.content))
 
 
 def _asks_to_rewind(run: ui.RunAgentInput) -> bool:
-    """It must ask, since a history that was cut looks like that of a tab which is behind."""
+    """A client must ask for it, since a history that was cut looks like that of a tab which is behind."""
     return isinstance(run.forwarded_props, dict) and run.forwarded_props.get("rewind") is True
 
 
 def _loop_after(run: ui.RunAgentInput, history: History) -> StoredLoop | None:
-    """The first of those at the end that the client does not hold."""
+    """The first loop after the last one whose message the client holds."""
     held, first = {message.id for message in run.messages}, None
     for loop in reversed(history.loops):
         if message_id(loop.loop_id) in held:
@@ -203,12 +228,10 @@ def _parts(content: str | Sequence[ui.ContentPart]) -> Iterable[str | File]:
 def _front_end_tools(declared: Sequence[ui.Tool]) -> list[Tool[..., object]]:
     if len(declared) > _FRONT_END_TOOLS:
         raise HTTPException(400, f"A run can have at most {_FRONT_END_TOOLS} front-end tools.")
-    try:
+    with bad_request("The front-end tools cannot be used. ", TypeError, RecursionError):
         return [
             Tool.from_schema(
                 tool.parameters or {}, name=tool.name, description=tool.description, parallel=True
             )
             for tool in declared
         ]
-    except (TypeError, ValueError, RecursionError) as error:
-        raise HTTPException(400, f"The front-end tools cannot be used. {error}") from None

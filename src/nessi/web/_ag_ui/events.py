@@ -1,7 +1,7 @@
-"""nessi's events and messages as AG-UI's. A message has the same id when streamed as in a snapshot."""
+"""nessi's events as AG-UI's."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
@@ -10,10 +10,12 @@ import nessi
 from nessi import from_json, to_json
 from nessi.ai import result_text
 
-from ._conversation import Conversation
-from ._digest import innermost
-from ._history import History, message_id, read, read_live, spoken
-from ._live import Live
+from .._conversation import Conversation
+from .._digest import innermost
+from .._history import History, read, read_live, spoken
+from .._hub import SHUTTING_DOWN
+from .._live import Live
+from .messages import as_data, extras_of, id_of, messages_of
 
 _encode = EventEncoder().encode
 _ANSWER = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
@@ -38,7 +40,7 @@ class Translator:
         self._know(run.messages)
 
     async def start(self, live: Live, is_new: bool | None) -> bytes:
-        """`is_new` is None where a snapshot follows."""
+        """`is_new` says whether this run began the loop. It is None if a snapshot follows."""
         self._loop_id, self._counts = live.loop_id, Counter(user=1)
         if is_new is False:
             self._count(await read_live(live, 1))
@@ -110,24 +112,24 @@ class Translator:
             case nessi.TurnStart():
                 self._counts["assistant"] -= event.resumed
                 self._is_resumed = event.resumed
-                self._message_id = _id(self._loop_id, "assistant", self._counts["assistant"])
+                self._message_id = id_of(self._loop_id, "assistant", self._counts["assistant"])
             case nessi.TurnEnd():
                 yield from self._close()
                 self._counts["assistant"] += event.message is not None
-                if not self._is_resumed and event.message and (extras := _extras(event.message)):
+                if not self._is_resumed and event.message and (extras := extras_of(event.message)):
                     yield ui.CustomEvent(name="message_metadata", value={"messageId": id, **extras})
-            case nessi.ToolExecutionStart() | nessi.ToolActionRequest(kind="client_tool"):
-                yield from self._call(event)
-            case nessi.ToolActionRequest(kind="approval"):  # a sub-agent's call is new to the client
-                yield from self._call(event)
+            case nessi.ToolExecutionStart() | nessi.ToolActionRequest(kind="client_tool" | "approval"):
+                yield from self._call(event)  # a sub-agent's call is first shown by its request
             case nessi.SubAgentEvent():
-                yield ui.CustomEvent(name=event.type, value=_data(event))
+                yield ui.CustomEvent(name=event.type, value=as_data(event))
                 if type(inner := innermost(event)) is nessi.ToolExecutionEnd and inner.call_id in self._calls:
                     yield from self._events(inner)
-            case nessi.OutputDelta() | nessi.HandedOver():
-                yield ui.CustomEvent(name=event.type, value=_data(event))
-            case nessi.IssueEvent(issue=nessi.Issue(reason="invalid_edit")):
-                yield ui.CustomEvent(name=event.type, value=_data(event))
+            case (
+                nessi.OutputDelta()
+                | nessi.HandedOver()
+                | nessi.IssueEvent(issue=nessi.Issue(reason="invalid_edit"))
+            ):
+                yield ui.CustomEvent(name=event.type, value=as_data(event))
             case nessi.ToolExecutionEnd(paused=False) if event.call_id not in self._results:
                 yield ui.ToolCallResultEvent(
                     message_id=f"{event.call_id}/result",
@@ -137,7 +139,7 @@ class Translator:
             case nessi.ToolProgress():
                 yield ui.CustomEvent(name=event.type, value={"toolCallId": event.call_id, "data": event.data})
             case nessi.SteerApplied():
-                id = _id(self._loop_id, "user", self._counts["user"])
+                id = id_of(self._loop_id, "user", self._counts["user"])
                 self._counts["user"] += 1
                 if event.id not in self._held:
                     yield ui.TextMessageStartEvent(message_id=id, role="user")
@@ -167,17 +169,17 @@ class Translator:
         if end.reason == "aborted":
             return _frames([self._finished(ui.RunFinishedCancelledOutcome())])
         if end.reason == "stop":
-            return _frames([self._finished(ui.RunFinishedSuccessOutcome(), _data(end.output))])
+            return _frames([self._finished(ui.RunFinishedSuccessOutcome(), as_data(end.output))])
         if end.reason == "paused":
             return await self.stop(end.pending)
         message = end.error.message if end.error else f"The loop ended with {end.reason}."
         return _frames([ui.RunErrorEvent(message=message, code=end.reason)])
 
     async def _finish(self, pending: Sequence[nessi.ToolActionRequest]) -> bytes:
-        """A client must address every interrupt, so what only an approver can answer is none."""
+        """A client must address every interrupt, so a request that only an approver can answer is not one."""
         own = [request for request in pending if await self._conversation.may_answer(request)]
         waiting = [
-            ui.CustomEvent(name="waiting_for_approver", value=_data(x)) for x in pending if x not in own
+            ui.CustomEvent(name="waiting_for_approver", value=as_data(x)) for x in pending if x not in own
         ]
         calls = [x.call_id for x in own if x.kind == "client_tool" and x.call_id in self._started_calls]
         outcome: ui.RunFinishedOutcome = ui.RunFinishedSuccessOutcome(pending_tool_call_ids=calls or None)
@@ -196,80 +198,7 @@ class Translator:
         return ui.RunFinishedEvent(thread_id=run.thread_id, run_id=run.run_id, outcome=outcome, result=result)
 
 
-_SHUT_DOWN = ui.RunErrorEvent(message="The server is shutting down. Run again to go on.", code="shutdown")
-
-
-def messages_of(history: History, result_ids: Mapping[str, str] = {}) -> Iterator[ui.Message]:
-    """`result_ids` are the ids that the client has given to its own tools' results."""
-    for loop_id, messages in [
-        ("imported", history.stored.imported),
-        *((x.loop_id, x.messages) for x in history.loops),
-        *([(history.live.loop_id, [history.input])] if history.live and history.input else ()),
-    ]:
-        counts = Counter[str]()
-        for message in spoken(messages):
-            id = _id(loop_id, message.role, counts[message.role])
-            counts[message.role] += 1
-            match message:
-                case nessi.UserMessage():
-                    yield _user_message(id, message)
-                case nessi.AssistantMessage():
-                    yield from _assistant_messages(id, message)
-                case nessi.ToolResultMessage(call_id=call_id):
-                    yield _tool_message(result_ids.get(call_id, f"{call_id}/result"), message)
-
-
-def _id(loop_id: str, role: str, number: int) -> str:
-    return message_id(loop_id) if (role, number) == ("user", 0) else f"{loop_id}/{role}/{number}"
-
-
-def _user_message(id: str, message: nessi.UserMessage) -> ui.UserMessage:
-    files: list[ui.ContentPart] = [
-        (ui.ImagePart if part.media_type.startswith("image/") else ui.DocumentPart)(
-            source=(ui.UrlSource if part.url else ui.DataSource)(
-                value=part.url or part.data, mime_type=part.media_type
-            )
-        )
-        for part in message.content
-        if isinstance(part, nessi.File)
-    ]
-    return ui.UserMessage(id=id, content=[ui.TextPart(text=message.text), *files] if files else message.text)
-
-
-def _tool_message(id: str, message: nessi.ToolResultMessage) -> ui.ToolMessage:
-    result, error = message.result, None
-    if message.is_error:
-        cause = result.get("error", result) if isinstance(result, dict) else result
-        error = result_text(cause) if cause else "The tool failed."
-    return ui.ToolMessage(id=id, tool_call_id=message.call_id, content=result_text(result), error=error)
-
-
-def _assistant_messages(id: str, message: nessi.AssistantMessage) -> Iterator[ui.Message]:
-    if thinking := "".join(block.thinking for block in message.content if isinstance(block, nessi.Thinking)):
-        yield ui.ReasoningMessage(id=f"{id}/thinking", content=thinking)
-    calls = [
-        ui.ToolCall(id=call.id, function=ui.FunctionCall(name=call.name, arguments=to_json(call.args)))
-        for call in message.tool_calls
-    ]
-    if (extras := _extras(message)) or message.text or calls:
-        yield ui.AssistantMessage(
-            id=id,
-            name=message.agent_id,
-            content=message.text or None,
-            tool_calls=calls or None,
-            metadata=extras or None,
-        )
-
-
-def _extras(message: nessi.AssistantMessage) -> dict[str, object]:
-    """What an assistant's message has no field for."""
-    steps = [block for block in message.content if isinstance(block, nessi.VendorBlock)]
-    extras = {"citations": message.citations, "files": message.files, "vendorBlocks": steps}
-    return {name: _data(value) for name, value in extras.items() if value}
-
-
-def _data(value: object) -> object:
-    return from_json(to_json(value), object)
+_SHUT_DOWN = ui.RunErrorEvent(message=f"{SHUTTING_DOWN} Run again to go on.", code="shutdown")
 
 
 def _interrupt(request: nessi.ToolActionRequest) -> ui.Interrupt:

@@ -3,34 +3,29 @@ store is taken: the user's last message, and the last reply's results and approv
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Struct
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from nessi import Answer, ApprovalResponse, File, Snapshot, ToolResult, UserMessage
+from nessi import Answer, ApprovalResponse, File, Snapshot, ToolResult
 from nessi.ai import Part
 
-from . import _history
-from ._ai_sdk_chunks import Translator, UIMessage, UIPart, ui_messages
-from ._conversation import Conversation
-from ._guard import checked_message_id, user_message
-from ._history import History, loop_id_again
-from ._live import Live
-from ._sse import relay, stream
+from .. import _answers, _history, _input
+from .._caller import Caller
+from .._conversation import Conversation
+from .._guard import before_of, checked_message_id, json_response, limit_of, read_body, user_message
+from .._history import History, loop_id_again
+from .._live import Live
+from .._sse import relay, stream
+from .chunks import Translator
+from .messages import ui_messages
+from .types import Chat, UIPart
 
 
-class Chat(Struct, rename="camel"):
-    """Further keys are the application's own, from the transport's `body`."""
-
-    id: str
-    messages: list[UIMessage]
-    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
-    message_id: str | None = None
-
-
-async def serve(chat: Chat, conversation: Conversation) -> Response:
+async def serve(caller: Caller) -> Response:
+    chat = await read_body(caller.request, Chat)
+    conversation = Conversation(caller, chat.id)
     if not chat.messages:
         raise HTTPException(400, "The list of messages is empty.")
     last = chat.messages[-1]
@@ -42,29 +37,28 @@ async def serve(chat: Chat, conversation: Conversation) -> Response:
             live = await _send(chat, conversation, history)
             return _response(Translator(conversation, chat.messages), conversation, live)
         if not reply.id.startswith(f"{history.stored.loop_id}/"):
-            raise HTTPException(409, "The conversation has moved on since this was shown.")
-        if answers := _answers(reply.parts, history.stored):
-            live, _ = await conversation.answer(answers, history.stored)
+            raise HTTPException(409, _history.MOVED_ON)
+        if answers := _answers_in(reply.parts, history.stored):
+            live, _ = await _answers.answer(conversation, answers, history.stored)
         else:
             live = await conversation.go_on(history.stored.loop_id)
         return _response(Translator(conversation, chat.messages, reply), conversation, live)
 
 
-async def resume(conversation: Conversation) -> Response:
+async def resume(caller: Caller) -> Response:
+    conversation = Conversation(caller)
     if live := await conversation.live():
         return _response(Translator(conversation), conversation, live)
     return Response(status_code=204)
 
 
-async def messages(conversation: Conversation, limit: int, before: int | None) -> list[dict[str, object]]:
-    found = await ui_messages(
-        history := await _history.read(conversation.store, limit, before),
-        conversation,
-        is_latest=before is None,
-    )
+async def messages(caller: Caller) -> Response:
+    conversation, before = Conversation(caller), before_of(caller.request)
+    history = await _history.read(conversation.store, limit_of(caller.request), before)
+    found = await ui_messages(history, conversation, is_latest=before is None)
     if found and history.more:
         found[0]["metadata"] = {"earlier": history.stored.earlier}
-    return found
+    return json_response(found)
 
 
 def _response(translator: Translator, conversation: Conversation, live: Live) -> Response:
@@ -75,29 +69,36 @@ def _response(translator: Translator, conversation: Conversation, live: Live) ->
 
 
 async def _send(chat: Chat, conversation: Conversation, history: History) -> Live:
-    """The client's `stop()` only hangs up, so a loop that still runs gives way."""
+    """The client's `stop()` only closes the connection, so a new message aborts a loop that still runs."""
     regenerates = chat.trigger == "regenerate-message"
     said = [message for message in chat.messages if message.role == "user"]
     if redoes := bool(said) and (regenerates or chat.message_id == said[-1].id):
         history = await _history.read_until(conversation.store, lambda each: each.begun_by(said[-1].id))
-    while regenerates and said and said[-1].id in history.steering_ids:
+    while regenerates and said and said[-1].id in history.steering_ids and not history.begun_by(said[-1].id):
         said.pop()
     if not said:
         raise HTTPException(400, "There is no message of the user.")
-    id, input = checked_message_id(said[-1].id), _input(said[-1].parts)
+    id = checked_message_id(said[-1].id)
+    input = user_message(_part(part) for part in said[-1].parts if part.type in ("text", "file"))
     if not (loop := history.begun_by(id)):
-        if answers := _answers([part for x in chat.messages[-2:-1] for part in x.parts], history.stored):
-            await conversation.settle(answers, history.stored)
-        return await conversation.say(input, id, interrupts=True)
+        if (
+            redoes
+            and id in history.steering_ids
+            and (steering := await _input.find_steering(conversation, id))
+        ):
+            return await _input.edit_steering(conversation, steering, input, interrupts=True)
+        answers = _answers_in([part for x in chat.messages[-2:-1] for part in x.parts], history.stored)
+        await _answers.settle(conversation, answers, history.stored)
+        return await _input.say(conversation, input, id, interrupts=True)
     if redoes and await conversation.store.is_claimed():
         await conversation.abort()
-    if regenerates or (redoes and (await conversation.is_edit(loop, input) or loop is not history.loops[-1])):
-        return await conversation.redo(loop.loop_id, None if regenerates else input, loop_id_again(id))
+    if regenerates or (
+        redoes and (await _input.is_edit(conversation, loop, input) or loop is not history.loops[-1])
+    ):
+        return await _input.redo(
+            conversation, loop.loop_id, None if regenerates else input, loop_id_again(id)
+        )
     return await conversation.go_on(loop.loop_id)  # it was sent twice
-
-
-def _input(parts: Sequence[UIPart]) -> UserMessage:
-    return user_message(_part(part) for part in parts if part.type in ("text", "file"))
 
 
 def _part(part: UIPart) -> Part:
@@ -111,7 +112,7 @@ def _part(part: UIPart) -> Part:
     )
 
 
-def _answers(parts: Sequence[UIPart], stored: Snapshot) -> list[Answer]:
+def _answers_in(parts: Sequence[UIPart], stored: Snapshot) -> list[Answer]:
     kinds = {request.call_id: request.kind for request in stored.pending}
     answers: list[Answer] = []
     for part in parts:
