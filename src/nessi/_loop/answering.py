@@ -2,7 +2,8 @@
 
 from .._errors import SessionBusy, StoreConflict, StoreError
 from .._events import Answer, LoopEnd, LoopStart, Steer
-from .._log.conversation import Conversation, LoopState
+from .._log.conversation import Conversation
+from .._log.loops import LoopState
 from ..ai import File, Text, UserMessage
 from ..records import LoopEnded, LoopStarted, Record
 from .compaction import Compaction

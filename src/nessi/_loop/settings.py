@@ -87,25 +87,45 @@ class LoopOptions(RunOptions, total=False):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
     provider: Provider
+    """The model. `Agent()` also takes a string such as `"ollama:llama3.1"`."""
     system_prompt: str | Prompt | None = None
+    """A text, or a function that writes it before each request."""
     description: str = ""
+    """What other agents are told of this one, as a sub-agent or a member of their team."""
     team: Iterable["Settings"] = ()
+    """The agents that it can hand the conversation over to."""
     middleware: Iterable[Middleware[Any]] = ()
+    """What guards all that passes through its loops, outermost first."""
     tool_choice: str | None = None
+    """For a loop's first request: "auto", "required", "none" or the name of a tool."""
     output: object = None
+    """The type of the answer. None for text."""
     check: Check | None = None
+    """Looks at a valid output, and returns a complaint for the model or None."""
     output_retries: int = 1
+    """How often the model may correct an output that is invalid or fails the check."""
     tools: Iterable[ToolLike] | Resolver = ()
+    """Its tools, or a function that returns them for each turn."""
     agent_id: str = "main"
+    """Its name, in events and among other agents."""
     max_turns: int | None = 50
+    """The most turns after the input or the latest steering."""
     temperature: float | None = None
+    """Passed to the model."""
     max_output_tokens: int | None = None
+    """The most tokens of one reply."""
     reasoning_effort: str | None = None
+    """How much the model thinks, such as "low"."""
     extra_body: Mapping[str, Any] | None = field(default=None, repr=False)
+    """Merged into the body of each request."""
     compactor: Compactor | None = None
+    """Writes the summary of a history that is too long. `Agent()` has one unless you pass None."""
     compact_at: float | Callable[[LoopContext[Any]], MaybeAwaitable[bool]] | None = None
+    """When to summarise ahead of time: a share of the context window, or a function that says so."""
     max_tool_result_chars: int | None = None
+    """The model sees only the start and the end of a longer result."""
     max_parallel_tools: int | None = None
+    """How many calls of `parallel` tools run at once."""
     fixed_tools: Toolset | None = field(default=None, init=False, repr=False)
     """None where the tools can change from turn to turn."""
     hooks: Hooks = field(init=False, repr=False)
