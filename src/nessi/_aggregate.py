@@ -11,7 +11,11 @@ from .ai import AssistantMessage, Issue, Usage
 
 
 class Timing(Struct, frozen=True, rename="camel"):
-    """Milliseconds. Tools that run together count once; `wall_ms` and `action_wait_ms` include pauses."""
+    """Where a loop's time went, in milliseconds.
+
+    Tools that run together count once. `wall_ms` and `action_wait_ms` (the wait for answers) include pauses.
+    `total_elapsed_ms` is generation plus tool execution.
+    """
 
     wall_ms: float = 0
     generation_ms: float = 0
@@ -22,6 +26,7 @@ class Timing(Struct, frozen=True, rename="camel"):
 
     @classmethod
     def of(cls, wall: float, generation: float, tools: float, waiting: float, output_tokens: int) -> "Timing":
+        """Rounds the measured milliseconds, and works out the total and the speed."""
         generation, tools = round(generation, 3), round(tools, 3)
         speed = round(output_tokens * 1000 / generation, 1) if generation else 0
         return cls(round(wall, 3), generation, tools, round(waiting, 3), generation + tools, speed)
@@ -38,6 +43,8 @@ class CallSummary(Data, frozen=True):
 
 
 class TurnSummary(Struct, frozen=True, rename="camel"):
+    """One turn of a loop: the model's reply, what it used, its calls with their results, and its issues."""
+
     message: AssistantMessage
     usage: Usage
     tool_calls: Sequence[CallSummary]
@@ -45,7 +52,10 @@ class TurnSummary(Struct, frozen=True, rename="camel"):
 
 
 class Aggregate(Struct, frozen=True, rename="camel"):
-    """`usage` and `issues` also hold those of summaries and of requests that brought no message."""
+    """What a loop did and used, in total and by turn. Add two with `+`.
+
+    `usage` and `issues` also cover summaries, and requests that brought no message.
+    """
 
     turns: Sequence[TurnSummary] = []
     usage: Usage = field(default_factory=Usage)

@@ -14,7 +14,13 @@ E = TypeVar("E")
 async def coalesce(
     events: AsyncIterable[E], *, max_delay: float = 0.05, max_chars: int = 512
 ) -> AsyncGenerator[E, None]:
-    """Merge neighbouring deltas of one block, until they hold `max_chars` or are `max_delay` seconds old."""
+    """Merge neighbouring deltas of one block, for a reader that pays for each event. Other events pass unchanged.
+
+    Args:
+        events: A loop, or any other stream of events.
+        max_delay: The most seconds that a delta is held back.
+        max_chars: A merged delta is sent as soon as it has this many characters.
+    """
     source, clock = aiter(events), asyncio.get_running_loop().time
     upcoming: asyncio.Future[E | None] | None = None
     first: BlockDelta | None = None

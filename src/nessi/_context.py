@@ -26,25 +26,28 @@ _NO_DEPS: Any = None
 
 
 class Credits(Protocol):
-    """What a loop spends. It starts no model request unless `remaining()` is above zero."""
+    """A balance that a loop spends, given as `credits=`. No model request starts unless some remains."""
 
-    def remaining(self) -> MaybeAwaitable[float]: ...
+    def remaining(self) -> MaybeAwaitable[float]:
+        """The credits that are left. It is asked before each model request."""
 
     def deduct(self, amount: float, request_id: str, /) -> MaybeAwaitable[object]:
-        """Charge for one request. No other request, in any conversation, has this id."""
+        """Charge for one model request. Each has a `request_id` of its own, so a retried write can be skipped."""
 
 
 class Budget:
-    """Credits in memory, which loops in any thread may share."""
+    """`Credits` that are kept in memory. Loops in any thread may share one budget."""
 
     def __init__(self, credits: float) -> None:
         self._remaining = credits
         self._lock = threading.Lock()
 
     def remaining(self) -> float:
+        """The credits that are left. The last request may take them below zero."""
         return self._remaining
 
     def deduct(self, amount: float, request_id: str = "") -> None:
+        """Take `amount` off the balance."""
         with self._lock:
             self._remaining -= amount
 
@@ -61,6 +64,8 @@ class Cancelled(threading.Event):
 
 @dataclass(frozen=True)
 class Question:
+    """What a tool asked through its context. In a test, `ToolContext(on_question=...)` receives it."""
+
     kind: RequestKind
     message: str | None = None
     name: str | None = None
@@ -77,20 +82,29 @@ async def _no_loop(agent: object, input: object, options: Mapping[str, object]) 
 
 @dataclass(kw_only=True, slots=True)
 class ToolContext(Generic[Deps]):
-    """Given to a tool's parameter of this type. A test can build one: every field has a default."""
+    """What a running tool knows about its call, and its way to talk to the application.
+
+    A tool gets it in a parameter with this type, which the model does not see. Every field has a default, so a
+    test can make one.
+    """
 
     deps: Deps = _NO_DEPS
+    """What was given to `run()` as `deps`."""
     call_id: str = "call"
     loop_id: str = "loop"
     idempotency_key: str = "key"
     """The same when a call runs again, and different for every other call in any conversation."""
     credits: Credits | None = None
     cancelled: Cancelled = field(default_factory=Cancelled)
+    """True after a timeout or a stop. It is a `threading.Event`, so a sync tool can `wait` on it."""
     on_progress: Callable[[object], object] = field(default=lambda data: None, repr=False)
+    """In a test, receives what `progress` is given."""
     on_question: Callable[[Question], Awaitable[Answer]] = field(default=_nobody, repr=False)
+    """In a test, answers `request_approval` and `request_client_tool`."""
     on_run: Callable[[Any, Any, Mapping[str, object]], Awaitable[LoopEnd]] = field(
         default=_no_loop, repr=False
     )
+    """In a test, stands in for `run`: `(agent, input, options) -> LoopEnd`."""
 
     @overload
     async def run(
@@ -114,7 +128,11 @@ class ToolContext(Generic[Deps]):
         tool_choice: str | None = ...,
     ) -> LoopEnd[T]: ...
     async def run(self, agent: object, input: object, **options: object) -> LoopEnd:
-        """Run a sub-agent to its end, as durably as this loop. Raises `LoopError` unless it stops with an answer."""
+        """Run `agent` as a sub-agent to its end. Its steps are stored in this conversation.
+
+        It takes `output`, `check`, `output_retries` and `tool_choice` as `Agent.run` does, and raises `LoopError`
+        if the sub-agent ends without an answer.
+        """
         return await self.on_run(agent, input, options)
 
     def progress(self, data: object) -> None:
@@ -122,11 +140,18 @@ class ToolContext(Generic[Deps]):
         self.on_progress(data)
 
     async def request_approval(self, message: str) -> bool:
+        """Ask a person, and wait. Returns whether they approved.
+
+        If the loop pauses first, an `idempotent` tool starts again later, and any other gets a `ToolError`.
+        """
         answer = await self.on_question(Question("custom_approval", message))
         return isinstance(answer, ApprovalResponse) and answer.approved
 
     async def request_client_tool(self, name: str, args: Mapping[str, object]) -> Any:
-        """The application's result, as JSON data. Raises `ToolError` if it answers with an error."""
+        """Have the application run its tool `name`, and wait as `request_approval` does.
+
+        Returns the result as JSON data. Raises `ToolError` if the application answers with an error.
+        """
         answer = await self.on_question(Question("client_tool", name=name, args=args))
         assert isinstance(answer, ToolResult)
         if answer.is_error:
@@ -136,7 +161,7 @@ class ToolContext(Generic[Deps]):
 
 @dataclass(frozen=True, kw_only=True)
 class LoopContext(Generic[Deps]):
-    """Given to middleware, and to every callback but those of a tool."""
+    """The state of a running loop, as middleware, a `check`, a prompt function and other callbacks get it."""
 
     agent_id: str
     loop_id: str
@@ -150,5 +175,5 @@ class LoopContext(Generic[Deps]):
 
     @property
     def tokens(self) -> int:
-        """The size of the context: the vendor's last count, and an estimate for what came after it."""
+        """The context's size in tokens: the vendor's last count, plus an estimate for what came after it."""
         return self.count_tokens()

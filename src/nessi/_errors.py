@@ -28,7 +28,10 @@ class LoopError(NessiError):
 
 
 class StructuredOutputError(NessiError):
-    """`text` is what the model last wrote."""
+    """`structured()` got no valid value.
+
+    `code` says why, `text` is what the model last wrote, and `aggregate` is what the loop did and used.
+    """
 
     def __init__(self, message: str, code: StructuredErrorCode, aggregate: Aggregate, text: str = "") -> None:
         super().__init__(message, code, aggregate, text)
@@ -41,7 +44,10 @@ class StructuredOutputError(NessiError):
 
 
 class ToolError(NessiError):
-    """Raise it in a tool to tell the model what went wrong. Other exceptions' text is kept from it."""
+    """Raise it in a tool to tell the model what went wrong, with `files` such as a screenshot if they help.
+
+    Of any other exception the model learns only the type, since its text may hold secrets.
+    """
 
     def __init__(self, message: str, files: Sequence[File] = ()) -> None:
         super().__init__(message)
@@ -49,30 +55,34 @@ class ToolError(NessiError):
 
 
 class Blocked(NessiError):
-    """Raise it in middleware to keep something from passing. Its text is shown."""
+    """Raise it in middleware to keep something from passing. Its text appears in events, so keep secrets out."""
 
 
 class StoreError(NessiError):
-    pass
+    """A store could not read or write."""
 
 
 class SessionBusy(StoreError):
-    """Another loop holds the conversation."""
+    """Another loop is running on this conversation."""
 
     def __init__(self, message: str = "Another loop is running on this conversation.") -> None:
         super().__init__(message)
 
 
 class StoreConflict(StoreError):
-    """An append found the log at another length than expected, or its writer has lost the claim."""
+    """Another writer got there first: the log is longer than an append expected, or the claim was lost."""
 
 
 class StoreTimeout(StoreError):
-    """The store has waited for its database as long as it will, so the loop does not try to read back."""
+    """The database did not answer in time. The loop then does not try to check whether its write was saved."""
+
+
+def how_it_ended(end: LoopEnd[Any], subject: str = "loop") -> str:
+    return f"The {subject} ended with {end.reason}. {end.error.message if end.error else ''}".rstrip()
 
 
 def safe_text(error: BaseException) -> str:
-    """For events, which may reach a browser: the text of the application's exceptions may hold secrets."""
+    """An exception in words for events, which may reach a browser. The application's own text may hold secrets."""
     if isinstance(error, NessiError):
         return str(error)
     return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__

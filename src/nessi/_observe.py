@@ -21,6 +21,8 @@ from .ai import (
 
 @dataclass(slots=True)
 class LoopStep:
+    """A loop, or the part of one between a resume and the next end. `end` is set before the observer is left."""
+
     agent_id: str
     loop_id: str
     conversation_id: str | None
@@ -43,7 +45,7 @@ class RequestStep:
 
 @dataclass(slots=True)
 class ToolStep:
-    """`result` stays None if the tool is cancelled."""
+    """A running tool. `result` and `issue` are set before the observer is left, unless the tool is cancelled."""
 
     tool: ToolSpec
     call: ToolCall
@@ -52,6 +54,7 @@ class ToolStep:
 
 
 Step: TypeAlias = LoopStep | RequestStep | ToolStep
+"""What an observer is given."""
 Observer: TypeAlias = Callable[[Step], AbstractContextManager[object]]
 
 observers: list[Observer] = []
@@ -59,10 +62,13 @@ _unobserved = nullcontext()
 
 
 def observe(observer: Observer) -> Callable[[], None]:
-    """Enter `observer(step)` around every step in this process, until the returned function is called.
+    """Enter the context manager `observer(step)` around every loop, model request and tool in this process.
 
-    It is entered and left in the task that does the step, whose outcome is filled in before it is left.
-    It must not raise, nor swallow what passes through it.
+    It is entered and left in the task that does the step, and the step's outcome is filled in before it is left.
+    It must not raise, and must not swallow exceptions.
+
+    Returns:
+        A function that stops the observing.
     """
     observers.append(observer)
     return lambda: observers.remove(observer)

@@ -1,10 +1,10 @@
-"""`structured()`: the ordinary loop with an output, awaited, and its end told as a value or an exception."""
+"""`structured()`: the ordinary loop with an output, awaited, which gives a value or raises."""
 
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from ._aggregate import Aggregate
-from ._errors import LoopError, StructuredErrorCode, StructuredOutputError
+from ._errors import LoopError, StructuredErrorCode, StructuredOutputError, how_it_ended
 from ._events import LoopEnd
 from ._loop.answering import Answering
 from ._loop.handle import Loop
@@ -22,32 +22,35 @@ _CODES: dict[str | None, StructuredErrorCode] = {
 
 @dataclass(frozen=True)
 class StructuredMeta:
+    """How `structured()` got its value."""
+
     mode: Literal["native", "fallback", "repair", "tool_loop"]
+    """`native` if the provider enforced the schema, `fallback` if only the prompt asked for it, `repair` after
+    a correction, and `tool_loop` if the value came through a tool call."""
     attempts: int
-    """The model's replies."""
+    """How many replies the model wrote."""
 
 
 @dataclass(frozen=True)
 class Structured(Generic[T]):
+    """What `structured()` returns: the validated `output`, how it was got, and what the loop used."""
+
     output: T
     meta: StructuredMeta
     aggregate: Aggregate
 
     @staticmethod
     def from_end(end: LoopEnd[T], mode: Literal["native", "fallback"] = "fallback") -> "Structured[T]":
-        """The value of a loop that had an output. Raises `StructuredOutputError` unless it has stopped with one."""
+        """The result for the end of a loop that had an `output`. Raises `StructuredOutputError` if it has none."""
         code: StructuredErrorCode
         if end.reason == "aborted":
             code, text = "aborted", "The loop was aborted, or newer input has superseded it."
         elif end.reason == "paused":
             code, text = "unsupported_tool", "A tool asked a question, which needs agent.run()."
+        elif end.reason == "max_turns":
+            code, text = "max_turns", how_it_ended(end)
         elif end.reason != "stop":
-            code = (
-                "max_turns"
-                if end.reason == "max_turns"
-                else _CODES.get(end.error.reason if end.error else None, "loop_failed")
-            )
-            text = f"The loop ended with {end.reason}. {end.error.message if end.error else ''}".rstrip()
+            code, text = _CODES.get(end.error.reason if end.error else None, "loop_failed"), how_it_ended(end)
         else:
             turns, issues = end.aggregate.turns, end.aggregate.issues
             was_corrected = any(issue.reason == "corrected" for issue in issues)

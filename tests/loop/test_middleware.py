@@ -265,8 +265,10 @@ async def test_progress_and_questions_pass_tool_event_in_order(tool):
 class InPlace(nessi.Middleware):
     async def call(self, ctx, call, next):
         result = await next()
-        if call.name == "talk" and not isinstance(result, bool):
-            result.update(card="****") if isinstance(result, dict) else (result := clean(result))
+        if isinstance(result, dict):
+            result["card"] = "****"
+        elif isinstance(result, str):
+            result = clean(result)
         return result
 
 

@@ -535,3 +535,8 @@ def test_a_plain_tool_runs_without_importing_pydantic():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout
     assert printed == "2.0 days of rain in Oslo False\n"
+
+
+def test_a_timeout_that_is_no_number_is_refused_where_the_tool_is_declared():
+    with pytest.raises(TypeError, match="timeout is a number of seconds, not '30'"):
+        nessi.tool(plain, timeout="30")

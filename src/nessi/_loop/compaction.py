@@ -33,6 +33,7 @@ class Compaction:
         self._requests = requests
 
     async def run_if_due(self, speaker: Speaker) -> bool:
+        """Returns whether it was due."""
         agent, threshold = speaker.agent, speaker.agent.compact_at
         if agent.compactor is None or (agent.compactor is WHEN_REFUSED and threshold is None):
             return False
@@ -46,7 +47,7 @@ class Compaction:
         return is_due
 
     async def make_room(self, speaker: Speaker, round: int) -> bool:
-        """After a refusal: by the agent's compactor, or by a summary, or at last by leaving messages out."""
+        """After a refusal, tries the agent's compactor, then a summary, and last leaves messages out."""
         has_summary = bool(self._journal.conversation.summaries)
 
         async def rescue(ctx: CompactionContext[Any]) -> tuple[str, int] | None:
@@ -69,7 +70,7 @@ class Compaction:
         return await self.run(speaker, rescue, overflowed=True)
 
     async def run(self, speaker: Speaker, compactor: Compactor, *, overflowed: bool = False) -> bool:
-        """Whether a summary was stored."""
+        """Returns whether a summary was stored."""
         reporter, record, stored = self._reporter, Compacted(self._reporter.loop_id), None
         context = CompactionContext(
             **vars(speaker.context()),
@@ -108,7 +109,7 @@ class Compaction:
             return completion
         try:
             message = await vetted_reply(speaker.hooks, speaker.context(), completion.message, set())
-        except Blocked as error:  # to end the loop would end every later one that needs the summary
+        except Blocked as error:  # if this ended the loop, every later loop would end here too
             raise ProviderError(f"The summary was blocked. {error}", reason="unusable_summary") from None
         return replace(completion, message=message, refusal=None, issues=())
 

@@ -11,34 +11,25 @@ from msgspec.structs import replace
 from .._base.callbacks import settled
 from .._base.copies import detached
 from .._base.ids import new_id
-from .._base.json import copy_json, decode, encode, to_json
+from .._base.json import copy_json, decode, encode
 from .._context import LoopContext
 from .._errors import Blocked, ToolError, logger
 from .._events import Answer, ApprovalResponse
 from .._log.calls import OpenCall
 from .._middleware import Middleware
-from .._tools.definition import Toolset
 from .._tools.invoke import crashed
 from .._tools.results import Outcome, failure
 from .._tools.values import normalise
 from ..ai import (
     AssistantMessage,
     Block,
-    BlockDelta,
-    BlockEnd,
-    BlockStart,
     File,
-    Issue,
-    IssueEvent,
     NessiError,
-    Retry,
-    StreamEvent,
     ToolCall,
     ToolResultMessage,
     UserMessage,
     result_text,
 )
-from ..ai._for_loops import REJECTED_CALL, Scope
 from .input import checked_input
 
 T = TypeVar("T")
@@ -82,7 +73,7 @@ NO_HOOKS = Hooks(())
 
 
 async def within_grace(hooks: Callable[..., Coroutine[Any, Any, R]], *args: object) -> R:
-    """For a loop that is ending, and so can no longer be stopped."""
+    """Runs hooks with a time limit, for a loop that is ending and so cannot be stopped any more."""
     try:
         async with asyncio.timeout(_GRACE_SECONDS):
             return await hooks(*args)
@@ -160,9 +151,8 @@ async def vetted_reply(
     own_ids, blocks = {call.id for call in message.tool_calls}, []
     for block in decode(encode(content), _BLOCKS):  # which also shows that they can be stored
         if block not in message.content and type(block) is not ToolCall:
-            block = replace(
-                block, signature=None, extra=None, origin=None
-            )  # these may repeat what was removed
+            # These may repeat what was removed.
+            block = replace(block, signature=None, extra=None, origin=None)
         if type(block) is ToolCall:
             if block.id not in own_ids:
                 block = replace(block, id=f"call_{new_id()}")
@@ -178,43 +168,10 @@ async def vetted_reply(
 _BLOCKS = msgspec.json.Decoder(list[Block])
 
 
-def without_reply(events: Iterable[StreamEvent], tools: Toolset) -> list[StreamEvent]:
-    """The events of a request that may be shown before `reply` has returned."""
-    return [
-        replace(event, issue=unquoted(event.issue, tools)) if isinstance(event, IssueEvent | Retry) else event
-        for event in events
-        if not isinstance(event, BlockStart | BlockDelta | BlockEnd)
-    ]
-
-
-def unquoted(issue: Issue, tools: Toolset) -> Issue:
-    """A refusal and a malformed call are not in the message that `reply` gets, so the model's words in them go."""
-    if issue.reason == "refusal":
-        return replace(issue, message="The model declined to answer.")
-    if issue.kind not in REJECTED_CALL:
-        return issue
-    text = "The call's arguments are invalid." if issue.reason == "invalid_arguments" else issue.message
-    return replace(issue, message=text, name=issue.name if issue.name in tools.by_name else None)
-
-
-def block_events(message: AssistantMessage, scope: Scope) -> Iterator[StreamEvent]:
-    """For a reply that was held back."""
-    for index, block in enumerate(message.content):
-        block_id = f"{scope.get('turn_id')}:{index}"
-        if type(block) is ToolCall:
-            yield BlockStart(block_id, index, block.type, block.id, block.name, **scope)
-            text = to_json(block.args)
-        else:
-            yield BlockStart(block_id, index, block.type, None, getattr(block, "name", None), **scope)
-            text = getattr(block, block.type, "")  # only text and thinking have deltas
-        if text:
-            yield BlockDelta(block_id, block.type, text, **scope)
-        yield BlockEnd(block_id, index, detached(block), **scope)
-
-
 async def around_call(
     hooks: Hooks, ctx: LoopContext[Any], call: ToolCall, run: Callable[[], Awaitable[Outcome]]
 ) -> Outcome:
+    """The outcome of `run()` as the `call` hooks leave it."""
     own: Outcome | None = None
     shown, reached, is_over = detached(call), -1, False
 
@@ -250,7 +207,7 @@ async def around_call(
 
 
 def _with_files(value: object, files: Sequence[File]) -> object:
-    """Each file in place of its mention, so that those which are left get new numbers."""
+    """Puts each file back in place of the note that names it, so that the remaining ones are numbered anew."""
     if isinstance(value, list | tuple):
         return [_with_files(each, files) for each in value]
     if not isinstance(value, dict):
@@ -261,7 +218,7 @@ def _with_files(value: object, files: Sequence[File]) -> object:
 
 
 def _changed(call: ToolCall, own: Outcome | None, result: object, files: Sequence[File]) -> Outcome:
-    """Keeps nothing that was made from the tool's own result, but for the files that the new one still names."""
+    """The outcome for a changed result. Of the tool's own, only the files that the new one names are kept."""
     if own is None:
         return Outcome(ToolResultMessage(call.id, call.name, result, False, files=files))
     message = ToolResultMessage(call.id, call.name, result, own.message.is_error, files=files)

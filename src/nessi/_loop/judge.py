@@ -1,7 +1,7 @@
 """Whether a loop has its answer. With an output, each candidate is validated and checked once.
 
-The verdict is in the log: a correction follows a rejected candidate, and the loop's end an accepted one. So a
-resume never judges again what was judged, and never asks the model again for a candidate that was not.
+The log shows the verdict: a rejected candidate is followed by a correction, and an accepted one by the loop's end.
+So a resume never judges a candidate twice, and judges one that has no verdict without asking the model again.
 """
 
 from contextlib import suppress
@@ -27,7 +27,7 @@ class Judge:
         self.data: object = None
         """The accepted answer, as the application gets it and as it is stored."""
         self.complaint: str | None = None
-        """Against the last candidate, if the loop gave up on it."""
+        """What was wrong with the last candidate, if the loop gave up on it."""
         self._loop = loop
         self._journal = journal
         self._reporter = reporter
@@ -81,7 +81,7 @@ class Judge:
         raise Ended("error")
 
     def _author(self, speaker: Speaker) -> Speaker:
-        """Of the loop's last reply. Another member of the team may have the conversation by now."""
+        """Who wrote the loop's last reply. Another member of the team may have the conversation by now."""
         message = self._loop.turns[-1].message if self._loop.turns else None
         return speaker.team.member(message.agent_id) if message else speaker
 

@@ -29,7 +29,8 @@ from ..ai import (
 )
 from ..ai._for_loops import Memo, Purse, Search, Send
 from .control import Control, Ended
-from .hooks import block_events, passed_through, unquoted, vetted_reply, without_reply
+from .held import block_events, unquoted, without_reply
+from .hooks import passed_through, vetted_reply
 from .reporter import Reporter
 from .speaker import Speaker
 

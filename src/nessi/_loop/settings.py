@@ -13,7 +13,8 @@ from .._log.store import Store
 from .._middleware import Middleware
 from .._output.goal import SUBMIT, Check
 from .._output.types import output_type
-from .._tools.definition import AnyTool, Resolver, ToolLike, Toolset, can_resolve, hand_over, is_collection
+from .._tools.definition import AnyTool, ToolLike
+from .._tools.toolset import Resolver, Toolset, can_resolve, hand_over, is_collection
 from ..ai import Completion, Provider, Request
 from .hooks import NO_HOOKS, Hooks
 

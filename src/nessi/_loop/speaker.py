@@ -7,7 +7,7 @@ from .._context import LoopContext
 from .._log.conversation import Conversation
 from .._log.view import View
 from .._output.goal import Goal
-from .._tools.definition import Toolset
+from .._tools.toolset import Toolset
 from ..ai import NessiError, Options, Request
 from .hooks import Hooks
 from .loans import Loans

@@ -1,7 +1,8 @@
 """Loops inside a running tool. Each is an ordinary loop whose records go into its caller's log.
 
-So it is as durable as its caller: when the tool starts again, a run that had ended or failed is replayed and
-any other goes on. A run that pauses is parked, which lets its caller pause too, and goes on when an answer is stored.
+That makes it as durable as its caller. When the tool starts again, a run that had ended or failed is replayed, and
+any other goes on. A run that pauses is "parked": it waits until an answer is stored, and meanwhile its caller may
+pause too.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 
 from .._base.json import encode
 from .._base.sync import finished, resolve
-from .._errors import LoopError, ToolError
+from .._errors import LoopError, ToolError, how_it_ended
 from .._events import Event, LoopEnd, SubAgentEvent, ToolActionRequest
 from .._log.conversation import Conversation
 from .._log.journal import Journal
@@ -47,7 +48,7 @@ class Outer(NamedTuple):
 
 
 class Relay(Channel):
-    """Passes an inner loop's events to the outer one's reader: wrapped, but for requests and refused answers."""
+    """Passes an inner loop's events to the outer reader, wrapped. Requests and refused answers pass as they are."""
 
     def __init__(self, call: ToolCall, reporter: Reporter, control: Control) -> None:
         self.closed = False
@@ -89,7 +90,7 @@ class Relay(Channel):
 
 
 class SubAgents:
-    """Those of one call."""
+    """The sub-agents that one tool call runs."""
 
     def __init__(
         self,
@@ -121,7 +122,7 @@ class SubAgents:
 
     @property
     def are_parked(self) -> bool | None:
-        """None if there is no run."""
+        """Whether all runs wait for an answer. None if there is no run."""
         return len(self._parked) == len(self._runs) if self._runs else None
 
     def wake_answered(self) -> None:
@@ -176,7 +177,7 @@ class SubAgents:
                 input,
                 Outer(journal, control, self.relay, self._speaker.hooks, reporter.outermost, via),
             )
-            end = await self._stretch(life)
+            end = await self._until_paused_or_ended(life)
             if self._control.stopping and end.reason != "stop":
                 await asyncio.Event().wait()  # the tool is about to be cancelled, and must not see a failure
             if end.reason == "stop":
@@ -187,7 +188,7 @@ class SubAgents:
                 raise ToolError(CANNOT_WAIT)
             await self._park(journal.conversation, answers)
 
-    async def _stretch(self, life: "Answering") -> LoopEnd:
+    async def _until_paused_or_ended(self, life: "Answering") -> LoopEnd:
         """In a task of its own, which is stopped and never cancelled, so that its writes finish."""
         task = asyncio.create_task(life.inside_outer(), name="nessi-sub-agent")
         try:
@@ -216,9 +217,9 @@ def fingerprint(*parts: object) -> str:
 
 
 def _raise_if_failed(conversation: Conversation) -> None:
-    """The tool may have acted on that failure, so it gets the same again."""
+    """A restarted tool gets a run's failure again, since it may have acted on it the first time."""
     if (loop := conversation.latest) and loop.reason in ("error", "context_overflow", "no_credits"):
         end = conversation.end_of(
             loop, loop.reason, [], Scope(agent_id=conversation.agent_id, loop_id=loop.id)
         )
-        raise LoopError(f"The loop ended with {end.reason}. {end.error.message if end.error else ''}", end)
+        raise LoopError(how_it_ended(end), end)

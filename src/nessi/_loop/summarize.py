@@ -35,9 +35,12 @@ _MOST_SKIPS = 4
 
 
 def summarize(provider: Provider | None = None, *, keep: float = 0.25, prompt: str = _PROMPT) -> Compactor:
-    """A compactor that keeps the newest `keep` of the context as it is, and has the rest summarised.
+    """A compactor that has a model summarise the older messages. Give it to an agent as `compactor=`.
 
-    The summary is written by `provider`, or else by the agent's own.
+    Args:
+        provider: Writes the summary. The default is the agent's own.
+        keep: The share of the context, counted from the newest message, that stays as it is.
+        prompt: The system prompt for writing the summary.
     """
     if not 0 <= keep < 1:
         raise ValueError(f"keep must be at least 0 and below 1, not {keep}.")
@@ -55,7 +58,7 @@ def summarize(provider: Provider | None = None, *, keep: float = 0.25, prompt: s
 
 
 WHEN_REFUSED = summarize()
-"""The default compactor, which does not run ahead of time."""
+"""The default compactor. Without `compact_at`, it runs only after a provider has refused the conversation."""
 
 
 def without_summary(ctx: CompactionContext[Any], keep: float) -> Summary:
@@ -153,7 +156,7 @@ def _lines(message: Message) -> Iterator[str]:
 
 
 def safe_cut(messages: Sequence[Message], end: int, *, has_open_calls: bool = False) -> int:
-    """The last index up to `end` that parts no call from its result."""
+    """The last index up to `end` that does not separate a call from its result."""
     after = next((message for message in messages[end:] if not isinstance(message, UserMessage)), None)
     if isinstance(after, ToolResultMessage) or (after is None and has_open_calls):
         return next((i for i in range(end - 1, -1, -1) if isinstance(messages[i], AssistantMessage)), 0)

@@ -13,7 +13,8 @@ from .._base.callbacks import MaybeAwaitable
 from .._context import LoopContext
 from .._errors import StructuredOutputError
 from .._log.loops import Turn
-from .._tools.definition import AnyTool, Tool, Toolset
+from .._tools.definition import AnyTool, Tool
+from .._tools.toolset import Toolset
 from ..ai import ResponseFormat, ToolCall, ToolSpec
 from ..ai._for_loops import as_meant
 from ..records import Correction
@@ -57,6 +58,7 @@ class Goal:
         return f"Reply with JSON alone that fits this JSON Schema:\n{self.type.schema_text}"
 
     def submit_beside(self, tools: Toolset) -> AnyTool:
+        """The tool `submit_result`. Raises if one of the agent's tools rules it out."""
         for tool in tools.by_name.values():
             if tool.name == SUBMIT or (self._is_unattended and (tool.is_client or tool.needs_approval)):
                 why = (
@@ -110,6 +112,7 @@ class Goal:
 
 
 def submissions(turn: Turn) -> list[dict[str, Any]]:
+    """The arguments of the turn's successful calls to `submit_result`."""
     calls = turn.message.tool_calls if turn.message else ()
     results = turn.results
     return [

@@ -17,7 +17,7 @@ WRAPPER = "value"
 
 
 class OutputType:
-    """Of any type that pydantic validates, or of a `ResponseFormat`, whose values stay JSON data."""
+    """Schema and validation for a type that pydantic validates, or for a `ResponseFormat`'s JSON data."""
 
     def __init__(self, annotation: Any) -> None:
         self._adapter: Any = None
@@ -62,9 +62,7 @@ class OutputType:
 
         try:
             value = self._adapter.validate_json(text := encode(data))
-            if self._has_unions and self._fits_only_a_stranger(
-                self.own_schema, data, lambda: self._dump(value)
-            ):
+            if self._has_unions and self._ignored_all_keys(self.own_schema, data, lambda: self._dump(value)):
                 self._adapter.validate_json(text, extra="forbid")  # which says what is wrong for each member
         except ValidationError as error:
             raise ValueError(explain(error)) from None
@@ -75,9 +73,9 @@ class OutputType:
     def _dump(self, value: object) -> Any:
         return self._adapter.dump_python(value, by_alias=True, warnings=False)
 
-    def _fits_only_a_stranger(self, schema: dict[str, Any], data: object, dump: Callable[[], Any]) -> bool:
+    def _ignored_all_keys(self, schema: dict[str, Any], data: object, dump: Callable[[], Any]) -> bool:
         """Whether some object was taken for a member of a union that ignores all of its keys."""
-        suspects = list(self._strangers(schema, data, ()))
+        suspects = list(self._unrelated_members(schema, data, ()))
         dumped: Any = dump() if suspects else None
         for path, names in suspects:
             with suppress(LookupError, TypeError):
@@ -85,7 +83,7 @@ class OutputType:
                     return True
         return False
 
-    def _strangers(
+    def _unrelated_members(
         self, schema: object, data: object, path: tuple[Any, ...]
     ) -> Iterator[tuple[Any, Set[str]]]:
         """Each place in `data` with the fields of a member that shares no key with what stands there."""
@@ -98,12 +96,12 @@ class OutputType:
             if isinstance(data, dict) and is_closed and member["properties"].keys().isdisjoint(data):
                 yield path, member["properties"].keys()
             else:
-                yield from self._strangers(member, data, path)
+                yield from self._unrelated_members(member, data, path)
         for key, item in () if members else data.items() if isinstance(data, dict) else enumerate(data):
             if isinstance(item, dict | list):
                 inner = schema.get("properties", {}).get(key) or schema.get("additionalProperties")
                 by_position = dict(enumerate(schema.get("prefixItems", ())))
-                yield from self._strangers(
+                yield from self._unrelated_members(
                     inner or by_position.get(key) or schema.get("items"), item, (*path, key)
                 )
 
@@ -125,10 +123,13 @@ def output_type(annotation: Any) -> OutputType:
 
 
 def output_format(output: object, name: str = "output") -> ResponseFormat:
-    """A type as JSON data, for a loop that runs in another process. `output=` takes it in the type's place."""
+    """An output type as JSON data, which `output=` takes in place of the type.
+
+    Use it for a loop that runs in another process. That loop's output is JSON data too; see `output_value`.
+    """
     return ResponseFormat(output_type(output).own_schema, name)
 
 
 def output_value(output: "TypeForm[T]", data: object) -> T:
-    """The value for the JSON data that such a loop gave. Raises `ValueError`."""
+    """Validate the JSON data from a loop that had an `output_format`, and make the value. Raises `ValueError`."""
     return cast(T, output_type(output).validate(data))

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from types import MethodType
 from typing import (
@@ -12,7 +12,6 @@ from typing import (
     Concatenate,
     Generic,
     ParamSpec,
-    Protocol,
     Self,
     TypeAlias,
     TypedDict,
@@ -22,9 +21,9 @@ from typing import (
 )
 from weakref import WeakKeyDictionary
 
-from .._base.callbacks import MaybeAwaitable, layers, resolve_hints, unresolved_signature
+from .._base.callbacks import MaybeAwaitable, layers, unresolved_signature
 from .._base.checks import refuse_unknown
-from .._context import LoopContext, ToolContext
+from .._context import ToolContext
 from ..ai import ToolSpec, VendorTool
 
 if TYPE_CHECKING:
@@ -36,8 +35,7 @@ Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
 S = TypeVar("S")
 
-_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")  # what all vendors accept
-_CONTEXT_NAME = re.compile(r"(\w*_)?(ctx|context)|_\w*|c|cx|loop")
+TOOL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")  # what all vendors accept
 _signatures: WeakKeyDictionary[object, dict[bool, "Signature"]] = WeakKeyDictionary()
 
 
@@ -46,22 +44,18 @@ class ClientToolOptions(TypedDict, total=False):
     description: str
     timeout: float | None
     historical: Callable[[dict[str, Any], Any, str], object] | None
-    """`(input, output, call_id) -> value`: what later loops send in place of the result. None keeps it."""
     parallel: bool
     ends_loop: bool
-    """When it succeeds, the loop stops after that turn's calls, with its result as the output."""
 
 
 class ToolOptions(ClientToolOptions, total=False):
     needs_approval: bool | Callable[[ToolContext[Any], dict[str, Any]], MaybeAwaitable[bool]]
     approver: str | None
-    """A label on its requests, for who should answer them."""
     idempotent: bool
-    """Running a call again does no harm, so it is run again after a crash."""
 
 
 class Tool(Generic[P, R]):
-    """A function that a model may call. It stays callable, and works as a method."""
+    """A function that a model may call, as `tool` makes it. You can still call it yourself, and it can be a method."""
 
     def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
         refuse_unknown("A tool", options, ToolOptions.__optional_keys__)
@@ -74,7 +68,7 @@ class Tool(Generic[P, R]):
         options = self._options
         named = next((layer for layer in (*outer, innermost) if hasattr(layer, "__name__")), type(innermost))
         self.name: str = options.get("name") or named.__name__
-        if not _NAME.fullmatch(self.name):
+        if not TOOL_NAME.fullmatch(self.name):
             raise ValueError(
                 f"{self.name!r} cannot name a tool. Pass name= with up to 64 letters, digits, _ and -, "
                 "not starting with a digit."
@@ -83,14 +77,16 @@ class Tool(Generic[P, R]):
         self.__name__, self.__doc__ = self.name, function.__doc__
         self.needs_approval = options.get("needs_approval", False)
         self.timeout = options.get("timeout")
+        if not isinstance(self.timeout, int | float | None):
+            raise TypeError(f"timeout is a number of seconds, not {self.timeout!r}.")
         self.historical = options.get("historical")
         self.parallel = options.get("parallel", False)
         self.idempotent = options.get("idempotent", False)
         self.ends_loop = options.get("ends_loop", False)
         self.approver = options.get("approver")
         self.hands_over_to: str | None = None
+        # A sub-agent's output type, which its function's hints cannot name.
         self.result_type: object = inner.result_type if inner else None
-        """A sub-agent's output, which its function's hints cannot name."""
         self.is_client: bool = inner is not None and inner.is_client
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._description = options.get("description")
@@ -105,7 +101,12 @@ class Tool(Generic[P, R]):
         function: Callable[[dict[str, Any], ToolContext[Any]], object] | None = None,
         **options: Unpack[ToolOptions],
     ) -> "Tool[[dict[str, Any], ToolContext[Any]], object]":
-        """A tool from a JSON Schema. `function(args, ctx)` gets arguments that fit it; None makes a client tool."""
+        """Make a tool from a JSON Schema. It takes the options of `tool`.
+
+        Args:
+            parameters: The schema of the arguments. Calls that do not fit it are refused.
+            function: Is called as `function(args, ctx)`. Without one, the tool is a client tool.
+        """
         if function is None and options.get("needs_approval"):
             raise TypeError("A client tool cannot need approval: the application runs it, and can ask first.")
         made = Tool(function or (lambda args, ctx: None), **options)
@@ -114,7 +115,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def signature(self) -> "Signature | None":
-        """None for a tool made from a schema."""
+        """Validates the arguments and the result by the function's hints. None for a tool made from a schema."""
         if self._unbound:
             return self._unbound.signature
         if self._schema is not None:
@@ -131,7 +132,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def schema_check(self) -> "SchemaCheck | None":
-        """None for a tool whose arguments are checked in another way."""
+        """Checks the arguments of a tool that was made from a schema. None for any other."""
         if not self._schema:
             return None
         from .schema_check import SchemaCheck
@@ -141,6 +142,7 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def spec(self) -> ToolSpec:
+        """The name, description and schema that the model is given."""
         if self._is_method:
             raise TypeError(
                 f"The tool {self.name} is a method: take it from an instance, not from its class."
@@ -179,8 +181,7 @@ class Tool(Generic[P, R]):
 
 AnyTool: TypeAlias = Tool[..., object]
 ToolLike: TypeAlias = Callable[..., object] | VendorTool | Iterable[Callable[..., object]]
-"""A tool, a bare function, or a collection of them whose members may change from turn to turn."""
-Resolver: TypeAlias = Callable[[LoopContext[Any]], MaybeAwaitable[Iterable[ToolLike]]]
+"""An entry of `tools=[...]`: a tool, a plain function, a vendor's tool, or a collection that is read each turn."""
 
 
 @overload
@@ -188,7 +189,20 @@ def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P,
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
-    """Make a tool of a function. Its type hints and docstring give the schema."""
+    """Make a tool of a function, as `@tool` or `@tool(...)`. Its type hints and docstring give the schema.
+
+    The options are:
+
+    - `name`: The name that the model calls it by. The default is the function's.
+    - `description`: What the model is told about it. The default is the docstring.
+    - `needs_approval`: True, or a function `(ctx, args) -> bool`, to make calls wait for a person.
+    - `approver`: A label on its requests for approval, such as "manager".
+    - `timeout`: Seconds after which a call fails. Waiting for a person does not count.
+    - `parallel`: Lets neighbouring calls of such tools run together.
+    - `idempotent`: Says that running a call again does no harm, so that it is run again after a crash.
+    - `ends_loop`: When it succeeds, the loop stops after that turn's calls, with its result as the output.
+    - `historical`: `(args, result, call_id) -> value` gives what later loops send in place of the result.
+    """
     declare = partial(_declare, is_client=False, options=options)
     return declare if function is None else declare(function, depth=2)
 
@@ -198,7 +212,11 @@ def client_tool(function: Callable[P, R], /, **options: Unpack[ClientToolOptions
 @overload
 def client_tool(**options: Unpack[ClientToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def client_tool(function: Any = None, /, **options: Unpack[ClientToolOptions]) -> Any:
-    """Declare a tool that the application answers with a `ToolResult`. The function's body never runs."""
+    """Declare a tool that the application runs, and answers with a `ToolResult`. The function's body never runs.
+
+    It takes the options of `tool`, except `needs_approval`, `approver` and `idempotent`. Its `timeout` is the time
+    allowed for the answer.
+    """
     refuse_unknown("A client tool", options, ClientToolOptions.__optional_keys__)
     declare = partial(_declare, is_client=True, options=options)
     return declare if function is None else declare(function, depth=2)
@@ -218,80 +236,3 @@ def _declare(function: Callable[P, R], *, is_client: bool, options: Any, depth: 
         found = {name: caller.f_locals[name] for name in names if name in caller.f_locals}
         made._scope = {**found, **(made._scope or {})}
     return made
-
-
-class Toolset:
-    """One turn's tools: the same snapshot gives the model its schemas and runs its calls."""
-
-    def __init__(self, tools: Iterable[ToolLike]) -> None:
-        self.by_name: dict[str, AnyTool] = {}
-        self._vendors: list[VendorTool] = []
-        for entry in tools:
-            for member in entry if is_collection(entry) else (entry,):  # type: ignore[union-attr]
-                if isinstance(member, VendorTool):
-                    self._vendors.append(member)
-                    continue
-                made = member if isinstance(member, Tool) else Tool(member)  # type: ignore[arg-type]
-                if made.name in self.by_name:
-                    raise ValueError(f"Two tools are named {made.name!r}. Give one another name with name=.")
-                self.by_name[made.name] = made
-        self.specs: list[ToolSpec | VendorTool] = [
-            *(made.spec for made in self.by_name.values()),
-            *self._vendors,
-        ]
-
-    def plus(self, more: Sequence[AnyTool]) -> "Toolset":
-        return Toolset([*self.by_name.values(), *self._vendors, *more]) if more else self
-
-
-def hand_over(agent_id: str, description: str) -> AnyTool:
-    async def transfer(args: object, ctx: object) -> str:
-        return f"The agent {agent_id} has the conversation now."
-
-    name = f"transfer_to_{agent_id}"
-    if not _NAME.fullmatch(name):
-        raise ValueError(
-            f"In a team, an agent_id has up to 52 letters, digits, _ and -; {agent_id!r} does not fit."
-        )
-    told = f"Hands the conversation over to the agent {agent_id}. {description}".rstrip()
-    made = Tool.from_schema(
-        {"type": "object", "properties": {}}, transfer, name=name, description=told, idempotent=True
-    )
-    made.hands_over_to, made.schema_check = agent_id, None
-    return made
-
-
-def can_resolve(function: Callable[..., object]) -> bool:
-    """Whether it asks for a loop's context. Any other function is a tool without its list, and must not run."""
-    *outer, written = layers(function)
-    if any(isinstance(layer, Tool) for layer in outer):
-        return False
-    try:
-        signature = unresolved_signature(function)
-        (name,) = signature.bind(None).arguments
-    except (TypeError, ValueError):
-        return False
-    parameter = signature.parameters[name]
-    takes, gives = (_resolved(hint, written) for hint in (parameter.annotation, signature.return_annotation))
-    if re.match(r"(<class '|(typing\.)?(Optional|Annotated)\[)?[\w.]*\bLoopContext\b", str(takes)):
-        return True
-    is_vague = takes in (Any, object) or isinstance(takes, str) or Protocol in getattr(takes, "__bases__", ())
-    if not is_vague or "ToolContext" in str(takes) or gives in (str, int, float, bool, dict, type(None)):
-        return False
-    # These two cannot be tools as they are, for want of a name.
-    if getattr(written, "__name__", "") == "<lambda>" or parameter.kind is parameter.VAR_POSITIONAL:
-        return True
-    return _CONTEXT_NAME.fullmatch(name) is not None
-
-
-def _resolved(hint: object, function: object) -> object:
-    """Its text, if it names what only a type checker sees."""
-    try:
-        resolved = resolve_hints({"hint": hint}, function)["hint"]
-    except Exception:
-        return str(getattr(hint, "__forward_arg__", hint))
-    return getattr(resolved, "__value__", resolved)  # what a `type` statement stands for
-
-
-def is_collection(entry: object) -> bool:
-    return not callable(entry) and isinstance(entry, Iterable) and not isinstance(entry, str | Mapping)

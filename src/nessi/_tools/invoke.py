@@ -1,7 +1,7 @@
 """Running one tool: its arguments are checked, it is called, and its output is checked and made storable.
 
-A tool that has returned never reads as failed, which would invite a second call. Text from the application's
-exceptions and data goes only to the log.
+Once a tool has returned, an error says that it ran, so that the model does not call it again. The text of the
+application's exceptions, and its data, may hold secrets and go only to the logger.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from .._base.callbacks import settled
 from .._base.json import copy_json, encode, scrub
 from .._context import ToolContext
-from .._errors import LoopError, ToolError, logger
+from .._errors import LoopError, ToolError, how_it_ended, logger
 from .._events import ToolResult
 from ..ai import File, HistoricalResult, Issue, ToolCall, ToolResultMessage
 from .definition import AnyTool
@@ -40,6 +40,7 @@ class _Unusable(Struct):
 
 
 def check_arguments(tool: AnyTool, call: ToolCall) -> dict[str, Any] | Outcome:
+    """The arguments to call the tool with, or the error result for invalid ones."""
     try:
         if tool.signature:
             return tool.signature.validate(call.args)
@@ -124,6 +125,7 @@ async def _items(iterator: Iterator[object] | AsyncIterator[object]) -> list[obj
 
 
 def _read(tool: AnyTool, value: object, is_wanted: Callable[[], bool] = lambda: True) -> _Output | _Unusable:
+    """Validates what the tool returned and turns it into JSON data. Iterators are read while `is_wanted()`."""
     returns = tool.signature.returns if tool.signature else Any
     if (returns is type(value) or returns is Any) and is_plain(value):
         return _Output(value, scrub(value) if type(value) is str else value, ())
@@ -159,16 +161,12 @@ def _read_answer(tool: AnyTool, answer: ToolResult) -> _Output | _Unusable:
 
 
 def crashed(call: ToolCall, error: BaseException) -> Outcome:
+    """The error result for an exception from the application's code."""
     if isinstance(error, ToolError):
         outcome = failure(call, "tool_error", str(error))
         return Outcome(replace(outcome.message, files=error.files), outcome.issue)
     if isinstance(error, LoopError):  # of a sub-agent; the exception's own text may quote a cause
-        end = error.result
-        return failure(
-            call,
-            "tool_error",
-            f"The agent ended with {end.reason}. {end.error.message if end.error else ''}".rstrip(),
-        )
+        return failure(call, "tool_error", how_it_ended(error.result, "agent"))
     logger.error("The tool %s failed.", call.name, exc_info=error)
     return failure(call, "exception", f"The tool failed with {type(error).__name__}.")
 
