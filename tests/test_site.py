@@ -37,12 +37,20 @@ class Half(_Base):
         """See [nowhere](#no-such-heading)."""
 ''',
     "src/nessi/__init__.py": '''
-__all__ += ["unlisted"]
+__all__ += ["unlisted", "Listed"]
 
 
 def unlisted():
     """It has a docstring."""
+
+
+class Listed:
+    """So has this."""
+
+    def hidden(self):
+        """And this."""
 ''',
+    "docs/reference/errors.md": "::: nessi.Listed\n    options: {members: no}\n",
 }
 
 
@@ -56,8 +64,6 @@ def build(tmp_path_factory):
     for name, text in DAMAGE.items():
         with (copy / name).open("a", encoding="utf-8") as file:
             file.write(text)
-    page = copy / "docs" / "reference" / "agents.md"
-    page.write_text(page.read_text().replace("nessi.Budget\n", "nessi.Budget\n    options: {members: no}\n"))
     return subprocess.run([sys.executable, copy / ".ci" / "docs.py"], capture_output=True, text=True)
 
 
@@ -75,7 +81,7 @@ def build(tmp_path_factory):
         "Half.size has no docstring",
         "_Base.inherited has no docstring",
         "nessi.unlisted is missing from docs/reference",
-        "nessi.Budget.deduct is missing from docs/reference",
+        "nessi.Listed.hidden is missing from docs/reference",
     ],
 )
 def test_the_build_fails_on(build, fault):
