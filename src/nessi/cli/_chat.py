@@ -105,14 +105,14 @@ class Chat:
         status, broken_off = 1, None
         with ctrl_c_aborts(loop):
             for event in self._shown(loop, display):
-                if isinstance(event, nessi.ToolActionRequest):
+                if event.type == "tool_action_request":
                     answerer.answer(event)
-                elif isinstance(event, nessi.IssueEvent):
+                elif event.type == "issue":
                     answerer.ask_again(event.issue)
-                elif isinstance(event, nessi.Retry) and not display.can_start_over:
+                elif event.type == "retry" and not display.can_start_over:
                     broken_off = event.issue
                     loop.abort()
-                elif isinstance(event, nessi.LoopEnd):
+                elif event.type == "loop_end":
                     status = _STATUS.get(event.reason, 1)
                     if event.reason == "paused":
                         self._explain_pause(event.pending)

@@ -53,28 +53,32 @@ class Display:
 
     def show(self, event: nessi.Event) -> None:
         """Any event but a delta."""
-        match event:
-            case nessi.BlockStart() | nessi.OutputDelta():
+        match event.type:  # faster than matching on classes
+            case "block_start" | "output_delta":
                 pass
-            case nessi.SubAgentEvent():
+            case "sub_agent_event":
                 self._show_inner(event)
-            case nessi.TurnStart():
+            case "turn_start":
                 self._begin_turn(event.agent_id)
-            case nessi.TurnEnd():
+            case "turn_end":
                 self._end_text()
                 if event.message:
                     self._end_reply(event.message)
-            case nessi.HandedOver():
+            case "handed_over":
                 self._speaker = event.to
                 self._show_step(event)
-            case nessi.ToolExecutionStart() | nessi.BlockEnd(block=nessi.VendorBlock()):
+            case "tool_execution_start":
                 self._end_text()
                 self._show_step(event)
-            case nessi.Retry():
+            case "block_end":
+                if isinstance(event.block, nessi.VendorBlock):
+                    self._end_text()
+                    self._show_step(event)
+            case "retry":
                 if self.can_start_over:
                     self._end_text()
                     self._show_step(event)
-            case nessi.LoopEnd():
+            case "loop_end":
                 self._show_answer(event)
                 self._end(event)
             case _:
@@ -118,36 +122,37 @@ class Display:
     def _show_step(self, event: nessi.Event, prefix: str = "") -> None:
         """Events that look the same for the outer loop and for sub-agents, whose lines start with `prefix`."""
         terminal = self._terminal
-        match event:
-            case nessi.ToolExecutionStart() if not self._is_plumbing(event.name):
+        match event.type:
+            case "tool_execution_start" if not self._is_plumbing(event.name):
                 terminal.brief(prefix + _words.call(event.name, event.args), "cyan")
-            case nessi.ToolProgress():
+            case "tool_progress":
                 terminal.brief(f"{prefix}.. {event.name}: {nessi.ai.result_text(event.data)}")
-            case nessi.ToolExecutionEnd(paused=False):
+            case "tool_execution_end" if not event.paused:
                 self._sub_agents.pop(event.call_id, None)
                 if event.is_error or not self._is_plumbing(event.name):
                     result = _words.result(event.name, event.result, event.is_error)
                     terminal.brief(prefix + result, "red" if event.is_error else "dim")
-            case nessi.BlockEnd(block=nessi.VendorBlock() as block):
-                terminal.brief(prefix + _words.vendor_step(block))
-            case nessi.HandedOver():
+            case "block_end" if isinstance(event.block, nessi.VendorBlock):
+                terminal.brief(prefix + _words.vendor_step(event.block))
+            case "handed_over":
                 terminal.brief(prefix + _words.hand_over(event.agent_id, event.to), "magenta")
-            case nessi.SteerApplied():  # from another process
+            case "steer_applied":  # from another process
                 terminal.brief(f"user: {event.message}", "green")
-            case nessi.CompactionStart():
+            case "compaction_start":
                 terminal.brief(f"{prefix}Summarising the earlier conversation.")
-            case nessi.Retry():
+            case "retry":
                 text = f"{event.issue.message} Trying again in {event.delay:.1f} s."
                 terminal.note(visible(prefix) + text, "yellow")
-            case nessi.IssueEvent():
+            case "issue":
                 self._note_issue(event.issue, prefix)
 
     def _is_plumbing(self, name: str) -> bool:
         return name in self._hand_overs or (self._is_typed and name == "submit_result")
 
     def _end_text(self) -> None:
-        self._terminal.write(plain(self._held))
-        self._held = ""
+        if self._held:
+            self._terminal.write(plain(self._held))
+            self._held = ""
         self._terminal.end_line()
 
     def _note_issue(self, issue: nessi.Issue, prefix: str = "") -> None:
