@@ -1,6 +1,6 @@
 """The conversations that were used last, folded and encoded, within a limit of bytes.
 
-A fold has one owner at a time: the cache, or whoever took it out. Its taker checks it against the log.
+A fold has one owner at a time: the cache, or whoever took it out. Whoever takes it checks it against the log.
 """
 
 import threading

@@ -31,12 +31,12 @@ class Change(NamedTuple):
     """What an append does to the index."""
 
     was_waiting: bool = False
-    """Without `pending`, the append is made only if this tells whether the conversation has open requests."""
+    """Whether the writer believes that there are open requests. Without `pending`, the append fails if it is wrong."""
     pending: Sequence[Waiting] | None = None
-    """In place of those that it has."""
+    """The rows that replace the conversation's. None leaves them as they are."""
     has_title: bool = False
     title: str | None = None
-    """None has it worked out when it is next needed."""
+    """With `has_title`, None clears the title, so that it is worked out when it is next needed."""
 
 
 class LastTurn:

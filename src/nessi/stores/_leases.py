@@ -50,7 +50,7 @@ class Leases:
         self._wake: threading.Event | None = None
         self._numbers = itertools.count()
         self.owner = new_id()
-        """The start of every token, which sort in the order of their making."""
+        """Every token starts with this, and a later token sorts after an earlier one."""
 
     @contextmanager
     def holding(self, name: str, max_stall: float | None) -> Iterator[str]:

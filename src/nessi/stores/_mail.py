@@ -13,12 +13,13 @@ from typing import Any, TypeAlias
 
 from .. import Letter, Mailbox
 from .._log.for_stores import INBOX, Ring
+from ._index import escaped
 
 _LOOPS_TICK, _FOLLOWERS_TICK = 0.1, 0.03
 _CLAIMS_SECONDS = 1
 _SWEEP_SECONDS = 60
 UNREAD_SECONDS = 600
-"""After which the events for a follower are swept away. They are left only if it and its loop have both died."""
+"""After so long, unread events are swept away. There are some only if a follower and its loop have both died."""
 
 Address: TypeAlias = tuple[str, str]
 """The names of a conversation and of a mailbox."""
@@ -43,7 +44,7 @@ class Mail(ABC):
 
     @abstractmethod
     async def _post(self, name: str, box: str, id: str, body: bytes) -> int | None:
-        """A post to the inbox also counts in the conversation's row, where an append sees it."""
+        """A post to the inbox also raises a count in the conversation's row, so that the next append notices it."""
 
     @abstractmethod
     async def _letters(self, name: str, box: str, after: int) -> Sequence[tuple[int, bytes]]: ...
@@ -63,7 +64,8 @@ class Mail(ABC):
     async def _sweep(self) -> None: ...
 
     @abstractmethod
-    async def _claimed(self, names: list[str]) -> Collection[str]: ...
+    async def _claimed(self, names: list[str]) -> Collection[str]:
+        """Those of these conversations that some process has claimed."""
 
 
 class Gathered:
@@ -113,7 +115,7 @@ class _Mailbox(Mailbox):
 
     async def post(self, id: str, body: bytes) -> int | None:
         mail = self._mail
-        number = await mail._post(*self._address, id.encode("unicode_escape").decode(), body)
+        number = await mail._post(*self._address, escaped(id), body)
         mail._ring(self._address)
         if self._address[1] != INBOX and time.monotonic() - mail._swept_at > _SWEEP_SECONDS:
             mail._swept_at = time.monotonic()
@@ -135,7 +137,7 @@ class _Mailbox(Mailbox):
 
 
 class _Poller:
-    """For one event loop, while it watches anything. A loop that is over within a tick costs only a timer."""
+    """Polls for one event loop, while that watches any mailbox. A loop that ends within a tick costs only a timer."""
 
     def __init__(self, mail: Mail, event_loop: asyncio.AbstractEventLoop) -> None:
         self._mail, self._event_loop = mail, event_loop
