@@ -133,6 +133,19 @@ async def test_content_of_any_size_stays_out_of_the_history(serve, name, client,
     assert b"confidential" not in stored
 
 
+async def test_a_run_keeps_little_large_progress_for_late_followers(serve, name):
+    async def count(ctx: nessi.ToolContext) -> None:
+        for number in range(300):
+            ctx.progress([number, "x" * 100_000])
+            await asyncio.sleep(0)
+
+    loop = await (await serve(agent_of(call("count"), "Done", tools=[count]))).start("Hi", session=name)
+    await loop
+    events = await collect(loop)
+    numbers = [each.data[0] for each in events if each.type == "tool_progress"]
+    assert (numbers[-1], len(numbers) < 100, texts(events).endswith("Done")) == (299, True, True)
+
+
 async def test_inputs_run_in_order_and_histories_stay_short(serve, name, client, db):
     gate = Gate()
     agent = await serve(agent_of(call("wait"), "Waited", *[echo] * 55, tools=[gate.wait]))
@@ -545,7 +558,7 @@ async def test_a_loop_that_was_given_up_before_it_began_resumes_with_its_input(s
 
 async def test_a_follower_outlasts_an_outage(serve, name, db, postgres_server, monkeypatch, caplog):
     monkeypatch.setattr(db, "_timeout", 0.2)
-    monkeypatch.setattr("nessi.temporal._client._RECHECK", 0.5)
+    monkeypatch.setattr("nessi.temporal._handle._RECHECK", 0.5)
     loop = await (await serve(agent_of(call("pay"), "Done", tools=[pay]))).start("Hi", session=name)
     await loop
     events = aiter(loop)

@@ -18,6 +18,8 @@ Ring: TypeAlias = Callable[[], object]
 
 
 class Letter(NamedTuple):
+    """What a `Mailbox` holds: an opaque body, and a number that gives the order."""
+
     number: int
     body: bytes
 
@@ -34,7 +36,8 @@ class Mailbox(ABC):
         """The waiting letters whose number is above `after`, in order."""
 
     @abstractmethod
-    async def remove(self, numbers: Collection[int]) -> None: ...
+    async def remove(self, numbers: Collection[int]) -> None:
+        """Delete these letters. Numbers that are not there are ignored."""
 
     @abstractmethod
     def watch(self, ring: Ring) -> Callable[[], object]:
@@ -75,7 +78,7 @@ async def emptied(box: Mailbox) -> None:
 
 class LocalMailbox(Mailbox):
     def __init__(self, key: Hashable, letters: dict[Hashable, dict[str, Letter]] | None) -> None:
-        """`letters` is a store's own, where its key would pass to another object after it."""
+        """A store whose key is its `id()` passes `letters` of its own, since a later object may get the same key."""
         self._key = key
         self._letters = _letters if letters is None else letters
 

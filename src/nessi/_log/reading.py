@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 async def fold(store: "Store", loop_id: str | None = None, *, resumes: bool = False) -> Conversation:
-    """From the fold that was left behind, or a checkpoint, or else the whole log. It is the caller's own.
+    """Fold the log, starting from a cached fold or a checkpoint if there is one. The caller owns the result.
 
     It has the loop `loop_id` in full if the log has it, or with `resumes` the latest one.
     """
@@ -34,7 +34,7 @@ async def fold(store: "Store", loop_id: str | None = None, *, resumes: bool = Fa
 
 
 async def read_on(store: "Store", known: Conversation) -> Sequence[Record] | None:
-    """Fold what has come since, and give it. After None, `known` is of no more use."""
+    """Add the newer records to `known`, and give them. None means that `known` cannot be used any more."""
     # One record of overlap shows whether the conversation was deleted and begun again.
     records = await store.load(known.length - 1) if known.length else ()
     last = known.last_record
@@ -80,7 +80,7 @@ async def page(store: "Store", count: int, before: int | None) -> tuple[Conversa
 
 
 def _start_of_page(records: Sequence[Record], count: int) -> int | None:
-    """None unless they hold so many loops, and some history in front of those."""
+    """The index where the last `count` loops begin. None unless there is more history in front of them."""
     first = rewound_to = None
     for index in range(len(records) - 1, -1, -1):
         record = records[index]

@@ -19,9 +19,14 @@ from .mailbox import Order
 
 
 class State(Data, frozen=True):
+    """What `store.state()` tells of a conversation."""
+
     running: bool
+    """Whether a loop holds the conversation now, in any process."""
     pending: Sequence[ToolActionRequest]
+    """The requests that wait for an answer."""
     loop_id: str | None = None
+    """The id of the latest loop."""
     agent_id: str | None = None
     """The member of a team that has the conversation."""
 
@@ -36,11 +41,11 @@ class StoredLoop(Data, frozen=True):
     final: bool = False
     """It has ended for good. A cancelled loop also reads `aborted`, but can be resumed."""
     undelivered: Sequence[str] = ()
-    """Steering that one of its ends left over, and that was not applied since."""
+    """Steering that the loop has not applied."""
     error: Issue | None = None
     """The issue that ended it."""
     output: Any = None
-    """As JSON data."""
+    """The typed output, as JSON data."""
 
 
 class StoredCall(Data, frozen=True):
@@ -50,13 +55,14 @@ class StoredCall(Data, frozen=True):
     name: str
     args: dict[str, Any]
     state: CallState
+    """`new`, `asked` (it waits for an answer), `answered` or `started`."""
     answer: Answer | None = None
     via: Sequence[str] = ()
     """For a sub-agent's call: the calls that it runs in, outermost first."""
 
 
 class Snapshot:
-    """Each part is worked out when it is first read."""
+    """A conversation at one moment, from `store.snapshot()`. What it gives are copies, made when first read."""
 
     def __init__(
         self,
@@ -71,7 +77,7 @@ class Snapshot:
         self._conversation = conversation
         self._orders = orders
         self._answers = {each.answer.call_id: each.answer for each in orders if each.answer}
-        """Those that are on their way to the log."""
+        """The answers that are on their way to the log."""
         self.agent_id = conversation.agent_id
         """Who has the conversation, in a team or a sub-agent."""
         self.length = self._conversation.length
@@ -90,6 +96,7 @@ class Snapshot:
 
     @cached_property
     def loops(self) -> list[StoredLoop]:
+        """The history by loop, oldest first, without imported messages."""
         lineage = self._conversation.lineage
         ends = [*(loop.messages_before for loop in lineage), None][1:]
         return [
@@ -108,21 +115,23 @@ class Snapshot:
 
     @property
     def loop_id(self) -> str | None:
-        """Of the latest loop."""
+        """The id of the latest loop."""
         return latest.id if (latest := self._conversation.latest) else None
 
     @cached_property
     def pending(self) -> list[ToolActionRequest]:
+        """The requests that wait for an answer, also those of sub-agents."""
         return [each for each in self._conversation.pending if each.call_id not in self._answers]
 
     @cached_property
     def steering(self) -> list[Steer]:
-        """What waits for the latest loop, as it was sent: middleware has not seen it yet."""
+        """The messages that wait for the latest loop, as they were sent. Middleware has not seen them yet."""
         sent = (each.steer for each in self._orders if each.steer and each.loop_id == self.loop_id)
         return [each for each in sent if each.id not in self._conversation.steering_ids]
 
     @cached_property
     def calls(self) -> list[StoredCall]:
+        """The calls that have no result yet, also those of sub-agents."""
         return [
             detached(
                 StoredCall(
@@ -139,19 +148,20 @@ class Snapshot:
 
     @cached_property
     def approvals(self) -> list[Approval]:
+        """Every approval and denial, in the order given."""
         return list(map(detached, self._conversation.approvals))
 
     def sub_agents(self, call_id: str) -> list["Snapshot"]:
-        """The conversations of those that a call has run."""
+        """The conversations of the sub-agents that this call has run."""
         return [Snapshot(each) for each in self._conversation.inner.get(call_id, {}).values()]
 
     @property
     def steering_ids(self) -> Set[str]:
-        """Those of the steering messages in the history."""
+        """The ids of the steering messages in the history."""
         return self._conversation.steering_ids.keys()
 
     def end_of(self, loop_id: str) -> LoopEnd | None:
-        """How a loop stands, unless it runs, has crashed or is not in the history.
+        """A loop's latest `LoopEnd`, or None if it runs, has crashed or is not in the history.
 
         A cancelled loop counts as `paused`, and one that newer input has superseded as `aborted`.
         """
@@ -160,17 +170,13 @@ class Snapshot:
         if loop is None or loop not in conversation.lineage:
             return None
         reason = loop.reason
-        if not loop.final:
-            reason = (
-                "aborted"
-                if self._is_past or loop is not conversation.latest
-                else "paused"
-                if reason == "aborted"
-                else reason
-            )
-        output = copy_json(loop.final.output) if loop.final else None
+        if not loop.final and (self._is_past or loop is not conversation.latest):
+            reason = "aborted"
+        elif not loop.final and reason == "aborted":
+            reason = "paused"
         if not reason:
             return None
+        output = copy_json(loop.final.output) if loop.final else None
         end = conversation.end_of(loop, reason, loop.undelivered.copy(), Scope(loop_id=loop_id), (), output)
         return replace(end, pending=self.pending) if end.pending else end
 

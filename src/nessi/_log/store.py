@@ -25,12 +25,17 @@ _MESSAGE_TYPES = get_args(Message)
 
 
 class Store(ABC):
-    """A subclass implements `load` and `append`. The conditional append alone keeps calls from starting twice."""
+    """One conversation: its history, and the means to control its loop from anywhere.
+
+    Use a `MemoryStore`, or `db.session(id)` of a database in `nessi.stores`. A store of your own needs only `load`
+    and `append`, whose check of the length is what keeps a call from starting twice. Test it with
+    `nessi.testing.check_store`.
+    """
 
     id: str | None = None
     """The conversation's name, where it has one."""
     keeps_events = False
-    """Set it where a loop runs, and a late follower catches up on the whole run and not only on the turn."""
+    """Set it on the loop's store and the follower's, and a late follower gets the whole run, not only the turn."""
     _keeps_checkpoints = False
     _last_size = 0  # in bytes, of the records that were loaded or appended last
 
@@ -51,7 +56,10 @@ class Store(ABC):
         return False
 
     def mailbox(self, name: str) -> Mailbox:
-        """One that all processes share lets `steer`, `push`, `pause`, `abort` and `follow` reach loops elsewhere."""
+        """The conversation's mailbox of that name, which by default is in this process's memory.
+
+        Return one that all processes share, and `steer`, `push`, `pause`, `abort` and `follow` reach loops anywhere.
+        """
         own: dict[Hashable, dict[str, Letter]] | None = None
         if (key := self.key) == id(self):
             own = vars(self).setdefault("_letters", {})
@@ -65,31 +73,46 @@ class Store(ABC):
     async def steer(self, text: str, id: str | None = None, *, loop_id: str | None = None) -> None:
         """Add a user message before the loop's next model request, also after a pause or a crash.
 
-        Raises `RuntimeError` if the loop has ended, or is another than `loop_id`.
+        A message is added once for each `id`, so the call can be repeated. Raises `RuntimeError` if the loop has
+        ended, or is not the one that `loop_id` names.
         """
-        await _sender(self, loop_id).steer(text, id)
+        with _sender(self, loop_id) as sender:
+            await sender.steer(text, id)
 
     async def push(self, answer: Answer) -> bool:
-        """Answer an open request, or give False. A running loop goes on, and a paused one uses it when resumed."""
-        return await _sender(self).push(answer)
+        """Answer an open request. A running loop goes on, and a paused one uses the answer when it is resumed.
+
+        Gives False if the answer fits no open request, or its edited `args` break the tool's schema.
+        """
+        with _sender(self) as sender:
+            return await sender.push(answer)
 
     async def problems_with(self, answer: Answer) -> str:
-        """How an approval's edited `args` break the tool's JSON Schema, which makes `push` refuse it. Else ""."""
-        return await _sender(self).problems_with(answer)
+        """Why `push` would refuse an approval's edited `args`, or "" if they satisfy the tool's schema."""
+        with _sender(self) as sender:
+            return await sender.problems_with(answer)
 
     async def pause(self, *, loop_id: str | None = None, wait: bool = True) -> None:
-        """Have the running loop start nothing new, and wait until it has ended."""
-        await _sender(self, loop_id).stop("pause", wait)
+        """Have the running loop start nothing new, and wait until its calls have finished and it has ended.
+
+        With `loop_id`, any other loop is left alone. With `wait=False`, it only tells the loop.
+        """
+        with _sender(self, loop_id) as sender:
+            await sender.stop("pause", wait)
 
     async def abort(self, *, loop_id: str | None = None, wait: bool = True) -> None:
         """End the loop for good, whether it runs or could be resumed, and wait until that is stored.
 
-        Without `wait`, it only tells a running loop.
+        With `loop_id`, any other loop is left alone. With `wait=False`, it only tells a running loop.
         """
-        await _sender(self, loop_id).stop("abort", wait)
+        with _sender(self, loop_id) as sender:
+            await sender.stop("abort", wait)
 
     def follow(self) -> AsyncGenerator[Event, None]:
-        """The running loop's `loop_start`, its turn so far, and then its events up to `loop_end`."""
+        """The running loop's `loop_start`, its turn so far, and then its events up to `loop_end`.
+
+        It is empty if no loop runs. To stop early, use it in `contextlib.aclosing`.
+        """
         from .._loop.follow import follow
 
         return follow(self)
@@ -97,7 +120,7 @@ class Store(ABC):
     async def snapshot(self, last: int | None = None, before: int | None = None) -> Snapshot:
         """The messages, loops, pending requests and open calls, from one read.
 
-        With `last`, it is a page of so many loops. Pass a page's `earlier` as `before` for the one in front of it.
+        With `last`, it is a page with only that many loops. For the previous page, pass its `earlier` as `before`.
         """
         if not (last is None or (isinstance(last, int) and 0 < last < 2**31)):
             raise ValueError(f"last must be None or a whole number from 1 up, not {last!r}.")
@@ -117,6 +140,7 @@ class Store(ABC):
         return (await self.snapshot()).messages
 
     async def state(self) -> State:
+        """Whether a loop runs, and which requests wait. It reads less than `snapshot`."""
         # Asked first: a loop that ended during the load would leave stale requests looking answerable.
         running = holder_of(self.key) is not None or await self.is_claimed()
         orders, conversation = await orders_in(self.mailbox(INBOX)), await fold(self)
@@ -167,11 +191,12 @@ class Store(ABC):
         raise NotImplementedError
 
     async def _load_last(self, count: int, before: int | None) -> tuple[int, Sequence[Record]]:
-        """At least `count` records in front of `before`, if there are so many, after the position of the first."""
+        """The position of the first, and at least the last `count` records in front of `before`, or all of them."""
         return 0, (await self.load(0))[:before]
 
     @asynccontextmanager
     async def _alone(self, *, briefly: bool = False) -> AsyncIterator[None]:
+        """Hold the conversation as a loop does. With `briefly`, a loop in this process waits rather than fails."""
         holder = Holder(self.key, is_leaving=lambda: briefly)
         await holder.acquire()
         try:
@@ -182,6 +207,8 @@ class Store(ABC):
 
 
 class MemoryStore(Store):
+    """A conversation in this process's memory, which may start with `messages` that were kept elsewhere."""
+
     def __init__(self, messages: Iterable[Message] = ()) -> None:
         self._records = _imported(messages)
         if self._records:

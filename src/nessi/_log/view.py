@@ -43,6 +43,7 @@ class View:
         return self._history.copy()
 
     def for_the_log(self, omissions: Sequence[Omission]) -> LeftOut:
+        """With the indexes of `messages()` turned into the conversation's."""
         stored = [replace(each, messages=list(map(self._stored_index, each.messages))) for each in omissions]
         return LeftOut(self._model, stored)
 
@@ -72,6 +73,7 @@ class View:
         return index
 
     def tokens(self, options: Options) -> int:
+        """The size of the next request: the last one that the provider counted, plus an estimate for the rest."""
         messages = self.messages()
         for index in range(len(messages) - 1, max(self._conversation.measured_from - self.offset, 0) - 1, -1):
             message = messages[index]

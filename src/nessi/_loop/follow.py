@@ -106,7 +106,7 @@ class _Subscription:
                     await self._leave(is_over=bool(last))
 
     async def _receive(self, rung: asyncio.Event) -> list[Event]:
-        """Gives the last events."""
+        """Pass events on to the followers until the loop ends, and return the last ones."""
         await self._ask()
         taken, removed_at = list[int](), time.monotonic()
         after, is_over = 0, not await self._store.is_claimed()
@@ -157,7 +157,7 @@ class _Subscription:
         return None
 
     async def _ending(self, *, is_lost: bool = False) -> list[Event]:
-        """For a loop that ended before it heard of us, or that has died."""
+        """The last events, read from the store, of a loop that has died or ended before it noticed this follower."""
         stored, start = await self._store.snapshot(), self._open.loop
         if not (loop_id := start.loop_id if start else stored.loop_id):
             return []
@@ -216,7 +216,7 @@ class _Open:
                 self.loop = event if type(event) is LoopStart else None
 
     def ends(self) -> Iterator[Event]:
-        """Of all but the loop itself."""
+        """The end events for all that is open, except the loop itself."""
         for start, deltas in self._blocks.values():
             text = "".join(deltas)
             block = (

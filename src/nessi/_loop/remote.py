@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from msgspec.structs import replace
 
@@ -41,63 +41,59 @@ class Sender:
     def __init__(self, store: Store, only: str | None = None) -> None:
         self._store = store
         self._only = only
-        """The one loop that is meant, if not whichever runs."""
+        """The id of the loop that is meant. None means whichever runs."""
         self._inbox = store.mailbox(INBOX)
         self._journal = Journal.of(store)
         self._tokens: set[str | None] = set()
-        """Of the answers that have reached the log since the first read."""
+        """The tokens of the answers that have reached the log since the first read."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """The conversation's next loop can start from the fold that was read here."""
+        if not holder_of(self._store.key):
+            self._journal.leave_for_next_loop()
 
     async def steer(self, text: str, id: str | None) -> None:
         Steer(text, id)  # which checks the types
         if not text.strip():
             raise ValueError("A steering message cannot be empty.")
         message = Steer(scrub(text), new_id() if id is None else scrub(id))
-        try:
-            while loop_id := await self._loop_to_steer(message):
-                order = Order("steer", new_id(), loop_id, steer=message)
-                number = await self._post(hashlib.sha256(encode((loop_id, message.id))).hexdigest(), order)
-                if number is None or await self._will_be_taken(number, loop_id):
-                    return
-                await self._inbox.remove([number])
-        finally:
-            self._leave()
+        while loop_id := await self._loop_to_steer(message):
+            order = Order("steer", new_id(), loop_id, steer=message)
+            number = await self._post(hashlib.sha256(encode((loop_id, message.id))).hexdigest(), order)
+            if number is None or await self._will_be_taken(number, loop_id):
+                return
+            await self._inbox.remove([number])
 
     async def push(self, answer: Answer) -> bool:
         answer = checked_answer(answer)
-        try:
-            await self._is_running()  # which raises if the loop is out of reach
-            conversation = await self._read()
-            found = conversation.request_for(answer)
-            if not (conversation.latest and found) or _problems_with_edit(found[1], answer):
-                return False
-            order = Order("answer", new_id(), conversation.latest.id, answer=answer)
-            number = await self._post(answer_id(answer.call_id), order)
-            return number is not None and await self._see_in(number, order, answer)
-        finally:
-            self._leave()
+        await self._is_running()  # which raises if the loop is out of reach
+        conversation = await self._read()
+        found = conversation.request_for(answer)
+        if not (conversation.latest and found) or _problems_with_edit(found[1], answer):
+            return False
+        order = Order("answer", new_id(), conversation.latest.id, answer=answer)
+        number = await self._post(answer_id(answer.call_id), order)
+        return number is not None and await self._deliver(number, order, answer)
 
     async def problems_with(self, answer: Answer) -> str:
         answer = checked_answer(answer)
-        try:
-            found = (await self._read()).request_for(answer)
-            return _problems_with_edit(found[1], answer) if found else ""
-        finally:
-            self._leave()
+        found = (await self._read()).request_for(answer)
+        return _problems_with_edit(found[1], answer) if found else ""
 
     async def stop(self, kind: _Stop, wait: bool) -> None:
-        try:
-            if not wait:
-                return await self._ask_to_stop(kind)
-            for pause in _pauses():
-                with suppress(SessionBusy, StoreConflict):
-                    loop_id = await self._stop_running(kind)
-                    if kind == "abort" and loop_id and self._is_meant(loop_id):
-                        await self._abort_stored(loop_id)
-                    break
-                await self._is_running()  # which raises again if the loop is out of reach
-                await asyncio.sleep(pause)
-        finally:
-            self._leave()
+        if not wait:
+            return await self._ask_to_stop(kind)
+        for pause in _pauses():
+            with suppress(SessionBusy, StoreConflict):
+                loop_id = await self._stop_running(kind)
+                if kind == "abort" and loop_id and self._is_meant(loop_id):
+                    await self._abort_stored(loop_id)
+                break
+            await self._is_running()  # which raises again if the loop is out of reach
+            await asyncio.sleep(pause)
         return None
 
     def _is_meant(self, loop_id: str | None) -> bool:
@@ -131,7 +127,7 @@ class Sender:
             raise
 
     async def _loop_to_steer(self, message: Steer) -> str | None:
-        """None if the message is in the history already."""
+        """The id of the loop that will take the message, or None if it is in the history already."""
         for pause in _pauses(_MOMENT):
             is_running, conversation = await self._is_running(), await self._read()
             latest, desk = conversation.latest, self._desk
@@ -154,6 +150,7 @@ class Sender:
         raise RuntimeError(_ENDED)
 
     async def _will_be_taken(self, number: int, loop_id: str) -> bool:
+        """Whether the loop will still see the letter that was just posted, or has ended too soon for that."""
         for pause in _pauses():
             is_running, conversation, desk = await self._is_running(), await self._read(), self._desk
             loop = conversation.loops.get(loop_id)
@@ -170,8 +167,8 @@ class Sender:
             await asyncio.sleep(pause)
         return False
 
-    async def _see_in(self, number: int, order: Order, answer: Answer) -> bool:
-        """Until the loop has the answer or, where none runs, the log has it or it waits for the loop's middleware."""
+    async def _deliver(self, number: int, order: Order, answer: Answer) -> bool:
+        """Wait until a running loop has the answer. If none runs, store it, unless middleware must see it first."""
         for pause in _pauses(_MOMENT):
             is_running, is_waiting = await self._is_running(), await self._holds(number)
             conversation, desk = await self._read(), self._desk
@@ -282,15 +279,11 @@ class Sender:
                 self._tokens.add(record.token)
         return self._journal.conversation
 
-    def _leave(self) -> None:
-        if not holder_of(self._store.key):
-            self._journal.leave_for_next_loop()
-
     async def _latest_id(self) -> str | None:
         return latest.id if (latest := (await self._read()).latest) else None
 
     async def _unended_id(self) -> str | None:
-        """Of the loop that the log shows as running."""
+        """The id of the loop that the log shows as running."""
         latest = (await self._read()).latest
         return latest.id if latest and latest.reason is None else None
 
@@ -310,7 +303,7 @@ def desk_of(store: Store) -> Desk | None:
 
 
 async def desk_once_open(store: Store) -> Desk | None:
-    """Of the loop in this process, if any. One that has just taken the conversation must read the log first."""
+    """The local loop's desk, if any. One that has just taken the conversation must read the log first."""
     while holder_of(store.key) and not desk_of(store):
         await asyncio.sleep(0.001)
     return desk_of(store)
@@ -326,7 +319,7 @@ async def is_running(store: Store, inbox: Mailbox) -> bool:
 
 
 async def released(store: Store) -> None:
-    """Wait for a loop that has ended to give up its claim. One that lasts is the next loop's."""
+    """Wait briefly for a loop that has ended to give up its claim. A claim that lasts is the next loop's."""
     for pause in _pauses(_MOMENT / 5):
         if not await store.is_claimed():
             return
@@ -334,7 +327,7 @@ async def released(store: Store) -> None:
 
 
 def _goes_on(loop: LoopState) -> bool:
-    """It runs, or was paused, cancelled or cut off."""
+    """Whether the loop runs, or was paused, cancelled or cut off."""
     return not loop.final and loop.reason in (None, "paused", "aborted")
 
 

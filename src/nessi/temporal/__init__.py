@@ -3,7 +3,8 @@
 from ..ai import needs_extra
 
 with needs_extra("temporal"):
-    from ._client import RemoteAgent, RemoteLoop
+    from ._client import RemoteAgent
+    from ._handle import RemoteLoop
     from ._worker import Worker
     from ._workflow import ConversationWorkflow
 

@@ -1,20 +1,17 @@
 """One run of a loop on a worker: the ordinary loop, from its claim until it ends or pauses."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from itertools import groupby
 
 from msgspec.structs import replace
 from temporalio import activity
 
-from .. import Aggregate, BlockDelta, Event, Issue, IssueEvent, Loop, LoopEnd, LoopStart, Store, UserMessage
+from .. import Aggregate, Event, Issue, IssueEvent, Loop, LoopEnd, LoopStart, Store, UserMessage
+from ._replay import recorded
 from ._tickets import FINAL, Key, Ticket, Tickets, logger, state_after
 
 _MAX_TRIES = 10
-_SHORT_RUN = (
-    64  # events. Such a run may be over before it hears of its follower, so they are kept as they came
-)
 
 
 class TryAgain(Exception):
@@ -39,11 +36,10 @@ class Run:
         end = await self._end_of(make_loop)
         if self.input and self._has_played:
             await self._end_superseded()
-        events = list(_joined(self._events)) if len(self._events) > _SHORT_RUN else self._events
-        was_answered = False
+        events, was_answered = self._events, False
         while True:
             ticket = await self._own_ticket()
-            if not ticket.is_taken:  # the last write did land
+            if not ticket.is_taken:  # the last write was stored, though it reported a conflict
                 break
             ticket.tries, ticket.is_native = 0, self.is_native
             for answer in ticket.answers.copy() if end.pending else ():
@@ -79,7 +75,13 @@ class Run:
                     f"The loop lost its worker or its store {_MAX_TRIES} times in a row.", "gave_up"
                 )
             claim.callback(asyncio.create_task(_pause_on_shutdown(loop)).cancel)
-            return await self._run(loop)
+            ended = asyncio.Event()
+            recording = asyncio.create_task(recorded(self.store, ended))
+            claim.callback(recording.cancel)
+            end = await self._run(loop)
+            ended.set()
+            self._events = await recording
+            return end
 
     async def _take(self) -> None:
         while True:
@@ -105,16 +107,16 @@ class Run:
         async for event in loop:
             if isinstance(event, IssueEvent) and event.issue.reason == "store":
                 raise TryAgain("The store failed.")
-            self._events.append(event)
             while handed and type(event) is LoopStart:  # now the loop is in the log, and its inbox keeps them
                 ticket = await self._own_ticket()
                 ticket.steering = [each for each in ticket.steering if each not in handed]
                 handed = [] if await self._tickets.write(self.key, ticket) else handed
-        self._has_played, end = True, self._events.pop()
-        assert isinstance(end, LoopEnd)
-        return end
+        assert isinstance(event, LoopEnd)
+        self._has_played = True
+        return event
 
     def _goes_on(self, end: LoopEnd, ticket: Ticket, was_answered: bool) -> bool:
+        """Whether the loop must run again, for something that came while it was ending."""
         if end.reason in FINAL or not self._has_played:
             return False
         if ticket.abort or end.reason != "paused":
@@ -122,6 +124,7 @@ class Run:
         return not ticket.pause and (was_answered or ticket.has_news or activity.is_worker_shutdown())
 
     async def _end_superseded(self) -> None:
+        """End the tickets of earlier loops that waited for an answer."""
         for key in await self._tickets.keys(self.key.session, "waiting"):
             rewound = LoopEnd("aborted", Aggregate(), "", [], [], loop_id=key.loop_id)
             end = (await self.store.snapshot()).end_of(key.loop_id) or rewound
@@ -156,16 +159,6 @@ class Run:
         issue = Issue("runtime_error", message, reason=reason)
         self._events.append(IssueEvent(issue, loop_id=self.key.loop_id))
         return LoopEnd("error", Aggregate(issues=[issue]), "", [], [], issue, loop_id=self.key.loop_id)
-
-
-def _joined(events: list[Event]) -> Iterator[Event]:
-    """With one delta for each stretch of a block."""
-    for block_id, group in groupby(events, lambda event: type(event) is BlockDelta and event.block_id):
-        if block_id:
-            deltas = [each for each in group if type(each) is BlockDelta]
-            yield replace(deltas[0], delta="".join(each.delta for each in deltas))
-        else:
-            yield from group
 
 
 async def _pause_on_shutdown(loop: Loop) -> None:

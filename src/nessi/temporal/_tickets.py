@@ -4,17 +4,16 @@ It carries what a worker needs to begin. From then on the loop is controlled and
 Each run leaves its events behind for those who come too late. Both are swept away some minutes after the loop's end,
 or at once by a trigger when the conversation is deleted.
 Every change to a ticket is conditional on its version, which settles each race with the loop's end.
-A change can land and yet report a conflict, where its reply was lost, so each must be safe to make twice.
+If the reply to a change is lost, it can be stored and still report a conflict. So each must be safe to make twice.
 """
 
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from .. import (
     Answer,
@@ -23,21 +22,19 @@ from .. import (
     LoopEnd,
     Mailbox,
     Steer,
-    ToolExecutionEnd,
-    ToolResultMessage,
     UserMessage,
     from_json,
     to_json,
 )
 from ..ai import ResponseFormat
 from ..stores import Postgres
+from ._replay import packed, unpacked
 
 FINAL = ("stop", "max_turns", "aborted")
 
 logger = logging.getLogger("nessi.temporal")
 
 _KEEP = "10 minutes"
-_LARGE, _IN_THE_STORE = 256 * 1024, {"nessi:stored": True}
 _HAS_TABLES = "SELECT true WHERE to_regclass('nessi_temporal_events') IS NOT NULL"
 _TABLES = """
 DO $$ BEGIN
@@ -120,6 +117,7 @@ class Ticket(Struct):
     run: int = 0
     """The version at which a worker last took it. That worker alone may end it."""
     tries: int = 0
+    """How often workers have taken it since it last ended or paused."""
     input_hash: str | None = None
     if_pending: Literal["close", "raise"] = "close"
     output: ResponseFormat | None = None
@@ -216,22 +214,16 @@ class Tickets:
         values = (*key, ticket.version, ticket.state, to_json(ticket), input)
         if ticket.version == 1:
             return bool(await self._query(_CREATE, *values, key.session.encode("unicode_escape").decode()))
-        told = _slim(events) if events else None, _slim([end]) if end else None
+        told = packed(events) if events else None, packed([end]) if end else None
         return bool(await self._query(_CHANGE, *values, keep_input, ticket.run, *told))
 
     async def batches(self, key: Key, after: tuple[int, int], ends_until: int) -> list[Batch]:
-        """Those that follow this run and position. Up to the run `ends_until`, only the ends."""
+        """The batches after a run and position. Of the runs up to `ends_until`, it gives only the ends."""
         rows = await self._query(_BATCHES, *key, *after, ends_until)
-        found = [Batch(run, place, state, from_json(body, list[Event])) for run, place, state, body in rows]
-        if not any(to_json(_IN_THE_STORE).encode() in row[3] for row in rows):
-            return found
-        messages = await self.db.session(key.session).messages()
-        stored = {each.call_id: each.result for each in messages if isinstance(each, ToolResultMessage)}
-
-        def whole(call_id: str, result: object) -> object:
-            return stored.get(call_id) if result == _IN_THE_STORE else result
-
-        return [each._replace(events=_with_results(each.events, whole)) for each in found]
+        events = await unpacked([body for *_, body in rows], self.db.session(key.session))
+        return [
+            Batch(run, place, state, own) for (run, place, state, _), own in zip(rows, events, strict=True)
+        ]
 
     def bell(self, session: str) -> Mailbox:
         """It rings when a run begins or ends."""
@@ -242,28 +234,6 @@ class Tickets:
 
     async def sweep(self) -> None:
         await self._query(_SWEEP)
-
-
-def _slim(events: Sequence[Event]) -> str:
-    """Large results are not written a second and a third time."""
-    return to_json(_with_results(events, lambda _, it: _IN_THE_STORE if len(to_json(it)) > _LARGE else it))
-
-
-def _with_results(events: Sequence[Event], change: Callable[[str, object], object]) -> list[Event]:
-    def changed(event: Event) -> Event:
-        if isinstance(event, ToolExecutionEnd):
-            return replace(event, result=change(event.call_id, event.result))
-        if not isinstance(event, LoopEnd):
-            return event
-        turns = [
-            replace(
-                turn, tool_calls=[replace(it, result=change(it.call_id, it.result)) for it in turn.tool_calls]
-            )
-            for turn in event.aggregate.turns
-        ]
-        return replace(event, aggregate=replace(event.aggregate, turns=turns))
-
-    return list(map(changed, events))
 
 
 def state_after(end: LoopEnd) -> State:

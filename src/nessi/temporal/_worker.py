@@ -24,10 +24,20 @@ _DAY = 86_400
 
 
 class Worker:
-    """Runs the loops of `agent` while entered. `name` is what clients ask for, and Temporal's task queue.
+    """Runs an agent's loops for `RemoteAgent`s, while it is entered with `async with`.
 
-    `deps` and `credits` are called with the conversation's id whenever a loop starts or resumes here.
-    Leaving hands the loops to other workers, once their running requests and calls are done or `grace` is over.
+    Leaving hands the loops to other workers, once their running requests and calls are done.
+
+    Args:
+        agent: The agent to run.
+        name: What clients ask for, and the name of Temporal's task queue.
+        client: A connected Temporal client.
+        db: The database, which all workers of this name must share.
+        deps: Makes a loop's `deps` from the conversation's id, whenever it starts or resumes. It may be async.
+        credits: The same for its `credits`.
+        max_loops: How many loops run at once.
+        heartbeat_timeout: Seconds until a silent worker counts as lost.
+        grace: Seconds that leaving waits for running requests and calls, before it cancels them.
     """
 
     def __init__(
@@ -71,7 +81,7 @@ class Worker:
             graceful_shutdown_timeout=timedelta(seconds=self._grace),
             # The SDK would hold a heartbeat back for 80% of the timeout, which leaves a busy machine little room.
             max_heartbeat_throttle_interval=timedelta(seconds=self._heartbeat_timeout / 3),
-            # So long a cached workflow waits for its worker, after that has died.
+            # How long a cached workflow waits for its worker, if that has died.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
         )
         async with AsyncExitStack() as stack:
@@ -123,15 +133,19 @@ class Worker:
         )
 
 
-async def _called(function: Callable[..., object] | None, *arguments: object) -> Any:
-    return await settled(function(*arguments)) if function else None
+async def _called(function: Callable[[str], object] | None, session: str) -> Any:
+    return await settled(function(session)) if function else None
 
 
 @asynccontextmanager
 async def _every(seconds: float, chore: Callable[[], object]) -> AsyncIterator[None]:
     async def repeat() -> None:
         while True:
-            await asyncio.sleep(seconds if await _attempt(chore) else max(seconds, 1))
+            try:
+                await settled(chore())
+            except Exception as error:
+                logger.warning("A worker's %s failed: %s", chore.__name__, error)
+            await asyncio.sleep(seconds)
 
     task = asyncio.create_task(repeat())
     try:
@@ -139,12 +153,3 @@ async def _every(seconds: float, chore: Callable[[], object]) -> AsyncIterator[N
     finally:
         task.cancel()
         await asyncio.wait([task])
-
-
-async def _attempt(chore: Callable[[], object]) -> bool:
-    try:
-        await _called(chore)
-    except Exception as error:
-        logger.warning("A worker's %s failed: %s", chore.__name__, error)
-        return False
-    return True

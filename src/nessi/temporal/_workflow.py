@@ -37,11 +37,13 @@ class ConversationWorkflow:
 
     @workflow.signal(name=SIGNAL)
     def add(self, job: Job) -> None:
+        """The signal that queues a loop. `RemoteAgent` sends it."""
         if job not in self._waiting:
             self._waiting.append(job)
 
     @workflow.run
     async def run(self, waiting: list[Job]) -> None:
+        """Run one activity for each queued loop, until none is left."""
         done = 0
         while self._waiting:
             if done == _LOOPS_PER_RUN or (done and workflow.info().is_continue_as_new_suggested()):
