@@ -293,6 +293,37 @@ async def test_a_redactor_with_only_call_leaks_nothing_through_progress_or_quest
     assert SECRET not in str(store.rows)
 
 
+class ByAlias(nessi.Middleware):
+    async def call(self, ctx, call, next):
+        self.last = result = await next()
+        self.last.clear()
+        return result
+
+
+class Replacing(nessi.Middleware):
+    async def call(self, ctx, call, next):
+        await next()
+        return "Done."
+
+
+class Refusing(nessi.Middleware):
+    async def call(self, ctx, call, next):
+        result = await next()
+        if call.name == "talk":
+            raise nessi.Blocked("Not for you.")
+        return result
+
+
+@pytest.mark.parametrize("middleware", [ByAlias(), Replacing(), Refusing()])
+async def test_progress_is_withheld_however_a_hook_keeps_the_result_back(middleware):
+    async def look_up(ctx: nessi.ToolContext) -> list[str]:
+        ctx.progress([SECRET])
+        return [SECRET]
+
+    said, store = await talk(middleware, tool=look_up)
+    assert (said, SECRET in str(store.rows)) == (["[withheld]"], False)
+
+
 async def test_a_timer_leaves_progress_and_questions_alone():
     timed = []
 
@@ -313,7 +344,7 @@ async def test_a_timer_leaves_progress_and_questions_alone():
 
     said, _ = await talk(Timer(), Allowed())
     assert said == [{"card": SECRET}, f"Charge {SECRET}?", 2, {"card": SECRET}, 3]
-    assert timed == ["show", "show", "talk", "talk"]  # the client's answer, and the tool
+    assert timed == ["talk", "talk"]
 
 
 async def test_a_cache_does_not_take_a_question_for_the_result():
@@ -397,3 +428,24 @@ async def test_a_summary_passes_reply(middleware, summary, steps):
     events = await collect(agent.run("Go", store=store))
     assert [each.summary for each in events if each.type == "compaction_end"] == [summary]
     assert events[-1].text == "Done." and SECRET not in nessi.to_json([events, steps[0], await store.load(0)])
+
+
+@pytest.mark.parametrize("reads_result", [False, True])
+async def test_a_hook_that_holds_a_lock_does_not_hang_its_tools_questions(reads_result, monkeypatch):
+    monkeypatch.setattr("nessi._loop.tool_events._SECONDS_TO_ASK", 0.01)
+    lock = asyncio.Lock()
+
+    class OneAtATime(nessi.Middleware):
+        async def call(self, ctx, call, next):
+            async with lock:
+                return await next()
+
+    class RedactOneAtATime(nessi.Middleware):
+        async def call(self, ctx, call, next):
+            async with lock:
+                return clean(await next())
+
+    said, store = await talk(RedactOneAtATime() if reads_result else OneAtATime())
+    expected = (3, {"c1": "tool_error"}) if reads_result else (5, {"c1": SECRET})
+    assert (len(said), await results(store)) == expected
+    assert (SECRET in str(said)) != reads_result

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from functools import partial
+from types import CoroutineType
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -84,7 +85,8 @@ async def within_grace(hooks: Callable[..., Coroutine[Any, Any, R]], *args: obje
 async def passed_through(hooks: Sequence[Hook], ctx: LoopContext[Any], value: T) -> T:
     kind = type(value)
     for hook in hooks:
-        value = await settled(hook(ctx, value))
+        given = hook(ctx, value)
+        value = await (given if type(given) is CoroutineType else settled(given))
         if type(value) is not kind:
             name = getattr(hook, "__qualname__", "a hook")
             raise NessiError(f"{name} must return a {kind.__name__}, not {type(value).__name__}.")
@@ -169,7 +171,7 @@ _BLOCKS = msgspec.json.Decoder(list[Block])
 
 
 async def around_call(
-    hooks: Hooks, ctx: LoopContext[Any], call: ToolCall, run: Callable[[], Awaitable[Outcome]]
+    hooks: Sequence[Hook], ctx: LoopContext[Any], call: ToolCall, run: Callable[[], Awaitable[Outcome]]
 ) -> Outcome:
     """The outcome of `run()` as the `call` hooks leave it."""
     own: Outcome | None = None
@@ -180,8 +182,9 @@ async def around_call(
         if index <= reached or is_over:
             raise RuntimeError("next() runs the tool, so it works only once, and only until `call` returns.")
         reached = index
-        if index < len(hooks.call):
-            return await settled(hooks.call[index](ctx, shown, partial(layer, index + 1)))
+        if index < len(hooks):
+            given = hooks[index](ctx, shown, partial(layer, index + 1))
+            return await (given if type(given) is CoroutineType else settled(given))
         own = await run()
         return copy_json(own.message.result)
 
@@ -194,9 +197,9 @@ async def around_call(
     except BaseException as error:
         if not is_hook_failure(error):
             raise
-        fate = "The tool was not run." if reached < len(hooks.call) else "The tool ran, or may have."
+        fate = "The tool was not run." if reached < len(hooks) else "The tool ran, or may have."
         if isinstance(error, Blocked):
-            return failure(call, "denied", f"{error} {fate}" if reached == len(hooks.call) else str(error))
+            return failure(call, "denied", f"{error} {fate}" if reached == len(hooks) else str(error))
         logger.error("The middleware around %s failed.", call.name, exc_info=error)
         return failure(call, "exception", f"The middleware failed with {type(error).__name__}. {fate}")
     finally:

@@ -23,6 +23,7 @@ from .hooks import WITHHELD, around_call, hooks_needed, vetted_approval, vetted_
 from .reporter import Reporter
 from .settings import Steering
 from .speaker import Speaker, Team
+from .tool_events import may_change_result
 
 
 class Inbox:
@@ -128,9 +129,10 @@ class Inbox:
                 ToolResultMessage(call.id, call.name, answer.result, answer.is_error, files=answer.files)
             )
 
-        outcome = await self._reporter.consult_hooks(
-            around_call, speaker.hooks, speaker.context(), call, answered
-        )
+        hooks = speaker.hooks.call
+        if call.id != open_call.call.id:  # a question, whose tool is still inside these hooks
+            hooks = list(filter(may_change_result, hooks))
+        outcome = await self._reporter.consult_hooks(around_call, hooks, speaker.context(), call, answered)
         message = outcome.message
         return ToolResult(call.id, message.result, message.is_error, message.files)
 

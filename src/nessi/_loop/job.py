@@ -152,7 +152,7 @@ class Job:
                 self._control.notify()
 
     def _start(self, args: dict[str, Any]) -> Coroutine[Any, Any, Outcome]:
-        if (hooks := self._speaker.hooks).call:
+        if hooks := self._speaker.hooks.call:
             return around_call(hooks, self._speaker.context(), self._call, partial(self._execute, args))
         return self._execute(args)
 

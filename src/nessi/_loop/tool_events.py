@@ -7,6 +7,7 @@ A `call` that never reads the result, such as a timer, cannot be a redactor and 
 """
 
 import ast
+import asyncio
 import inspect
 import textwrap
 from collections.abc import Iterable
@@ -25,9 +26,10 @@ from .._events import ToolActionRequest, ToolProgress
 from .._middleware import Middleware
 from .._tools.values import normalise
 from ..ai import ToolCall, result_text
-from .hooks import WITHHELD, is_hook_failure, overrides, passed_through
+from .hooks import WITHHELD, Hook, is_hook_failure, overrides, passed_through
 
 E = TypeVar("E", ToolProgress, ToolActionRequest)
+_SECONDS_TO_ASK = 5
 
 
 def guards_among(middleware: Iterable[Middleware[Any]]) -> list[Middleware[Any]]:
@@ -35,8 +37,7 @@ def guards_among(middleware: Iterable[Middleware[Any]]) -> list[Middleware[Any]]
     return [
         each
         for each in middleware
-        if overrides(each, "tool_event")
-        or (overrides(each, "call") and may_change_result(getattr(each.call, "__code__", None)))
+        if overrides(each, "tool_event") or (overrides(each, "call") and may_change_result(each.call))
     ][::-1]
 
 
@@ -80,24 +81,27 @@ async def _through_call(
     guard: Middleware[Any], ctx: LoopContext[Any], call: ToolCall, request: ToolActionRequest
 ) -> ToolActionRequest:
     is_approval = request.kind == "custom_approval"
-    words = request.message if is_approval else request.args
-
+    words: Any = request.message if is_approval else request.args
     if not words:
         return request
 
     async def ask() -> object:
+        deadline.reschedule(None)
         return copy_json(words)
 
     # With arguments of its own, so that a cache does not take the question for the tool's result.
     asking = detached(ToolCall(request.call_id, call.name, call.args | {"question": words}))
-    if not is_approval:
-        return _with_words_of(replace(request, args=await settled(guard.call(ctx, asking, ask))), request)
     try:
-        message = result_text(normalise(await settled(guard.call(ctx, asking, ask)))[0])
-    except (AttributeError, LookupError, TypeError):  # it expects the shape of the tool's result
-        logger.exception("%s.call cannot read a question. Override its tool_event.", type(guard).__name__)
-        message = WITHHELD
-    return replace(request, message=message)
+        async with asyncio.timeout(_SECONDS_TO_ASK) as deadline:  # it may wait for a lock that the tool holds
+            words = await settled(guard.call(ctx, asking, ask))
+    except (AttributeError, LookupError, TypeError, TimeoutError):  # it was written for results alone
+        logger.exception("A question cannot pass %s.call. Override its tool_event.", type(guard).__name__)
+        if not is_approval:
+            raise ToolError("The middleware did not let the question pass.") from None
+        words = WITHHELD
+    if is_approval:
+        return replace(request, message=result_text(normalise(words)[0]))
+    return _with_words_of(replace(request, args=words), request)
 
 
 @cache
@@ -109,23 +113,31 @@ def _warn_of_withheld_progress(name: str) -> None:
     )
 
 
+def may_change_result(call: Hook) -> bool:
+    """False only if the hook's source shows that it does nothing with `next()` but return what it gives."""
+    code = getattr(call, "__code__", None)
+    return code is None or code.co_argcount != 4 or not _only_returns_next(code)
+
+
 @cache
-def may_change_result(code: CodeType | None) -> bool:
-    """False only if the source of a `call` shows that it does nothing with `next()` but return what it gives."""
-    if code is None or code.co_argcount != 4:
-        return True
+def _only_returns_next(code: CodeType) -> bool:
+    """Each `return` gives `next()`, or a variable that was set to it, and neither is used in any other way."""
     try:
-        function = ast.parse(textwrap.dedent(inspect.getsource(code)))
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
     except (OSError, SyntaxError, ValueError):
-        return True
+        return False
     next = code.co_varnames[3]
-    nodes, runs = list(ast.walk(function)), (f"{next}()", f"await {next}()")
-    kept = [each for each in nodes if isinstance(each, ast.Assign) and ast.unparse(each.value) in runs]
-    names = [ast.unparse(target) for each in kept for target in each.targets]
-    returns = [each.value and ast.unparse(each.value) for each in nodes if isinstance(each, ast.Return)]
-    mentions = sum(isinstance(each, ast.Name) and each.id in (next, *names) for each in nodes)
-    refuses_after = kept and any(
-        isinstance(each, ast.Raise) and each.lineno > kept[0].lineno for each in nodes
-    )
-    only_returns = returns and all(each in (*runs, *names) for each in returns)
-    return bool(refuses_after) or not only_returns or mentions != len(returns) + len(kept) + len(names)
+    runs = f"{next}()", f"await {next}()"
+    variables, lines = [], []
+    for node in nodes:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) if ast.unparse(value) in runs:
+                variables.append(name)
+                lines.append(node.lineno)
+    returned = [each.value and ast.unparse(each.value) for each in nodes if isinstance(each, ast.Return)]
+    if not returned or not all(each in (*runs, *variables) for each in returned):
+        return False
+    if lines and any(isinstance(each, ast.Raise) and each.lineno > min(lines) for each in nodes):
+        return False  # it may keep the whole result from passing
+    uses = sum(isinstance(each, ast.Name) and each.id in (next, *variables) for each in nodes)
+    return uses == len(returned) + 2 * len(variables)  # an assignment names both
