@@ -1,6 +1,7 @@
 """The page, in headless Chromium: calls, their requests, and several tabs and workers."""
 
 import asyncio
+import json
 import sys
 import threading
 from contextlib import asynccontextmanager
@@ -10,7 +11,6 @@ import pytest
 
 import nessi
 from nessi import Agent
-from nessi.stores import SQLite
 from nessi.testing import Scripted
 from tests.support.outside import ROOT
 from tests.web.browser import IN_CHROMIUM, PNG, chat, click, expect, idle, named, second_tab, send
@@ -21,17 +21,28 @@ pytestmark = IN_CHROMIUM
 call = Scripted.call
 
 
+class Worker:
+    def __init__(self, child):
+        self.child = child
+
+    def say(self, *pieces, end=False):
+        self.child.stdin.write(json.dumps([*pieces, None] if end else pieces).encode() + b"\n")
+
+    async def told(self):
+        return json.loads(await self.child.stdout.readline())
+
+
 @pytest.fixture
 def other_worker(tmp_path):
-    """It shares only the database's file with the first."""
+    """page_worker.py on the database's file. It is killed at the end."""
 
     @asynccontextmanager
-    async def other_worker(agent, **options):
-        async with (
-            SQLite(tmp_path / "web.db") as database,
-            served(agent, database, **{"user": lambda request: "ada"} | options) as client,
-        ):
-            yield client
+    async def other_worker(user="ada", *calls):
+        command = sys.executable, "-m", "tests.web.page_worker", tmp_path / "web.db", user, *calls
+        async with process(*command, cwd=ROOT, stdin=asyncio.subprocess.PIPE) as child:
+            worker = Worker(child)
+            worker.url = await worker.told()
+            yield worker
 
     return other_worker
 
@@ -83,39 +94,20 @@ async def test_a_button_that_slides_under_the_pointer_waits(page, database, refu
         await expect(approve).to_be_enabled()
 
 
-PAYING = """
-import asyncio, sys, nessi
-from nessi.testing import Scripted
-from tests.web.harness import served
-
-async def pay() -> str:
-    print("paid", flush=True)
-    await asyncio.Event().wait()
-
-async def main():
-    agent = nessi.Agent(Scripted(Scripted.call("pay")), tools=[pay])
-    async with served(agent, nessi.stores.SQLite(sys.argv[1]), user=lambda request: "ada") as client:
-        print(client.url, flush=True)
-        await asyncio.Event().wait()
-
-asyncio.run(main())
-"""
-
-
-async def test_a_call_that_a_crash_cut_off_may_have_run(page, database, tmp_path):
+async def test_a_call_that_a_crash_cut_off_may_have_run(page, database, other_worker):
     state = page.locator(".state")
-    async with process(sys.executable, "-c", PAYING, tmp_path / "web.db", cwd=ROOT) as server:
-        await page.goto((await server.stdout.readline()).decode().strip())
+    async with other_worker("ada", "pay") as doomed:
+        await page.goto(doomed.url)
         await send(page, "Pay")
-        assert await server.stdout.readline() == b"paid\n"
+        assert await doomed.told() == "paid"
         await expect(state).to_have_text("running")
         async with page.expect_response("**/steer"):
             await send(page, "And a receipt")
     await expect(page.get_by_role("status")).to_have_text("Reconnecting")
     await expect(state).to_have_text("Started; may have run")
     model = Scripted("Please check.")
-    async with served(Agent(model), database, urlsplit(page.url).port, user=lambda request: "ada"):
-        await page.reload()
+    async with served(Agent(model), database, user=lambda request: "ada") as client:
+        await page.goto(f"{client.url}#{urlsplit(page.url).fragment}")  # the old port may have a new owner
         await expect(state).to_have_text("Started; may have run")
         await expect(page.locator(".unsent")).to_contain_text("And a receipt")
         await click(page, "Continue")
@@ -150,7 +142,7 @@ async def test_each_call_shows_its_state_in_every_tab(page, database, other_work
         return "Shipped."
 
     agent = Agent(Scripted([call("ship", order=1), call("ship", order=2)], "Done."), tools=[ship])
-    async with chat(page, agent, database), other_worker(agent) as other:
+    async with chat(page, agent, database), other_worker() as other:
         await send(page, "Ship both")
         await expect(page.locator(".state").first).to_have_text("waiting")
         tab = await second_tab(page, other)
@@ -162,6 +154,7 @@ async def test_each_call_shows_its_state_in_every_tab(page, database, other_work
             await expect(each.locator(".outcome")).to_have_text(["Approved by ada"])
         done.set()
         await expect(tab.locator(".state")).to_have_text(["done", "waiting"])
+        other.say("Done.", end=True)  # whichever worker goes on with the loop
         await click(tab, "Deny")
         for each in (page, tab):
             await expect(each.locator(".state, .answer")).to_have_text(["done", "denied", "Done."])
@@ -169,9 +162,9 @@ async def test_each_call_shows_its_state_in_every_tab(page, database, other_work
 
 
 async def test_two_tabs_on_two_workers_follow_each_other(page, database, other_worker):
-    model = Dictated("One.", "Again.", "Two.", "Edited.")
+    model = Dictated("One.", "Two.")
     agent = Agent(model)
-    async with chat(page, agent, database), other_worker(agent) as other:
+    async with chat(page, agent, database), other_worker() as other:
         await send(page, "First")
         await idle(page)
         tab = await second_tab(page, other)
@@ -180,6 +173,7 @@ async def test_two_tabs_on_two_workers_follow_each_other(page, database, other_w
             for each in (page, tab):
                 await expect(each.locator(".user p, .answer, .note")).to_have_text(list(texts))
 
+        other.say("Again.", None, "Edited.", None)
         await click(tab, "Regenerate")
         await both_show("First", "Again.")
         await idle(page)
@@ -189,7 +183,7 @@ async def test_two_tabs_on_two_workers_follow_each_other(page, database, other_w
         await tab.get_by_label("Edited text").fill("Changed")
         await tab.keyboard.press("Enter")
         await both_show("Changed", "Edited.")
-        assert [message.text for message in model.requests[-1].messages] == ["Changed"]
+        assert [await other.told(), await other.told()] == [["First"], ["Changed"]]
         await idle(page)
         await send(page, "Count")
         model.say("one")
@@ -208,7 +202,7 @@ async def test_two_tabs_on_two_workers_follow_each_other(page, database, other_w
 async def test_a_stale_button_acts_on_nothing_new(page, database, other_worker, refund, button):
     model = Dictated(call("refund", order=7) if button == "Stop" else "One.")
     agent = Agent(model, tools=[refund])
-    async with chat(page, agent, database), other_worker(agent) as other:
+    async with chat(page, agent, database), other_worker() as other:
         await send(page, "First")
         await expect(named(page, button)).to_be_visible()
         await expect(page.get_by_role("status")).not_to_have_text("Working")
@@ -306,22 +300,15 @@ async def test_arguments_are_edited_before_approving(page, database):
 
 
 async def test_a_manager_lowers_a_sub_agents_refund_from_the_inbox(page, database, other_worker):
-    paid = []
-
     @nessi.tool(needs_approval=True, approver="manager")
     def refund(euros: int) -> str:
-        """Pay money back."""
-        paid.append(euros)
-        return "Refunded."
+        raise AssertionError("The manager's worker pays.")
 
-    model = Dictated(["I will refund it.", call("refund", euros=500)])
+    model = Scripted(["I will refund it.", call("refund", euros=500)])
     clerk = Agent(model, agent_id="clerk", description="Pays refunds.", tools=[refund])
-    desk = Agent(Scripted(call("clerk", task="Refund A7."), "Done."), tools=[clerk.as_tool()])
+    desk = Agent(Scripted(call("clerk", task="Refund A7.")), tools=[clerk.as_tool()])
     rule = {"may_answer": lambda request, user, action: user == "kim"}
-    async with (
-        chat(page, desk, database, **rule),
-        other_worker(desk, user=lambda request: "kim", **rule) as other,
-    ):
+    async with chat(page, desk, database, **rule), other_worker("kim") as other:
         await send(page, "My secret kettle broke")
         await expect(page.locator(".request")).to_contain_text("refund needs approval by manager")
         await expect(page.get_by_role("status")).to_have_text("Waiting for approval")
@@ -341,17 +328,17 @@ async def test_a_manager_lowers_a_sub_agents_refund_from_the_inbox(page, databas
         await expect(inbox.locator("#inbox")).to_contain_text("Nothing waits")
         await expect(inbox.locator(".outcome")).to_have_text('Approved, changed to {"euros":120}')
 
-        model.say("It is paid")
+        assert await other.told() == {"refunded": 120}
+        other.say("It is paid")
         inner = page.locator(".inner").first.locator(".speaker, .answer, .state")
         await expect(inner).to_have_text(["clerk", "I will refund it.", "done", "It is paid"])
         await expect(page.locator(".outcome")).to_have_text('Approved by kim, changed to {"euros":120}')
-        model.say(end=True)
+        other.say(None, "Done.", None)
         await idle(page)
         await page.reload()
         await expect(inner).to_have_text(["clerk", "I will refund it.", "done", "It is paid"])
         await expect(page.locator(".answer:visible")).to_have_text(["Done."])
         await expect(page.locator("#approvals")).to_be_hidden()
-    assert paid == [120]
 
 
 async def test_progress_images_and_documents_show_on_the_closed_card(page, database):

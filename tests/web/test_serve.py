@@ -91,3 +91,20 @@ def test_a_short_load_run_loses_nothing():
     for run in (figures["alone"], figures["beside stalled clients"]):
         assert (run["streams open at once"], run["events lost"]) == (500, 0)
     assert figures["stalled clients"]["memory growth, MB"] < 40
+
+
+WITH_DEPS = """
+import nessi, nessi.stores, nessi.web
+from nessi.testing import Scripted
+
+agent = nessi.Agent(Scripted(lambda request: request.system_prompt), system_prompt=lambda ctx: ctx.deps)
+nessi.web.serve(agent, nessi.stores.SQLite("chats.db"), deps="The kitchen shop.", port=0)
+"""
+
+
+async def test_serve_gives_each_loop_its_deps(tmp_path):
+    async with process(sys.executable, "-c", WITH_DEPS, cwd=tmp_path) as child:
+        url, token = (await child.stdout.readline()).decode().split()[1].split("#token=")
+        async with aiohttp.ClientSession(headers={"authorization": f"Bearer {token}"}) as session:
+            end = (await Client(session, url).run("messages", {"input": "Hi"}))[-1]
+    assert end["text"] == "The kitchen shop."

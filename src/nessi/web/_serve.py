@@ -21,6 +21,7 @@ def serve(
     agent: Agent,
     database: Database,
     *,
+    deps: object = None,
     port: int = 8000,
     origins: Collection[str] = (),
     on_ready: Callable[[str, str], object] = lambda url, token: print(
@@ -35,6 +36,7 @@ def serve(
     Args:
         agent: The agent. Its MCP servers are started and stopped with the server.
         database: Where the conversations are kept.
+        deps: The `deps` of every loop.
         port: The port, or 0 for any free one.
         origins: Other sites whose pages may call the app, such as `"http://localhost:3000"`.
         on_ready: Gets the URL and the token before the first request is served. By default it prints a link.
@@ -49,7 +51,7 @@ def serve(
             )
         return "local"
 
-    app = App(agent, database, user=user, may_answer=lambda *_: True, origins=origins)
+    app = App(agent, database, user=user, deps=lambda *_: deps, may_answer=lambda *_: True, origins=origins)
 
     resources = AsyncExitStack()
 
