@@ -2,8 +2,12 @@
 
 import asyncio
 import json
+import re
 
 from ..workloads import PROMPT
+
+_TEXT = re.compile(rb'\ndata: \{"type":"(block_delta)",(.*)')
+_VALUE = re.compile(rb'\ndata: \{"type":"(output_delta|loop_end)",(.*)')
 
 
 async def post(app, conversation, is_typed, on_text):
@@ -17,20 +21,17 @@ async def post(app, conversation, is_typed, on_text):
         nonlocal updates
         if message.get("status", 200) != 200:
             raise RuntimeError(f"The web app answered with {message['status']}.")
-        for line in message.get("body", b"").split(b"\n"):
-            if line.startswith(b'data: {"type":"output_delta"'):
+        body = message.get("body", b"")
+        for kind, data in (_VALUE if is_typed else _TEXT).findall(body):
+            if kind == b"output_delta":
                 updates += 1
-            elif is_typed and line.startswith(b'data: {"type":"loop_end"'):
-                on_text(json.dumps(_data(line)["output"], ensure_ascii=False, separators=(",", ":")))
-            elif not is_typed and line.startswith(b'data: {"type":"block_delta"'):
-                event = _data(line)
-                if event["kind"] == "text":
-                    on_text(event["delta"])
+                continue
+            event = json.loads(b"{" + data)
+            if is_typed:
+                on_text(json.dumps(event["output"], ensure_ascii=False, separators=(",", ":")))
+            elif event["kind"] == "text":
+                on_text(event["delta"])
 
     scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
     await app(scope, incoming.get, send)
     return updates
-
-
-def _data(line):
-    return json.loads(line.removeprefix(b"data: "))
