@@ -118,6 +118,13 @@ async def test_a_schema_that_strict_mode_cannot_express_is_sent_without_it(schem
     vendor_rules.format_schema(format["schema"])
 
 
+@pytest.mark.parametrize("slip", [{"required": [["a"]]}, {"enum": 1}, {"$defs": 1}, {"items": 1}])
+async def test_a_malformed_schema_is_sent_without_strict_mode(slip):
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}} | slip
+    body, _ = await sent(openai, "gpt-5", schema)
+    assert body["text"]["format"]["strict"] is False
+
+
 async def test_openai_is_asked_in_words_for_a_root_that_is_no_object():
     body, supported = await sent(openai, "gpt-5.2", TypeAdapter(list[int]).json_schema())
     assert not supported and "text" not in body and '"array"' in body["instructions"]

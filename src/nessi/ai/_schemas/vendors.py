@@ -18,6 +18,11 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4"
 _OPENAI_BOUNDS = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems")
 }
+_KEYWORD_TYPES: dict[str, type] = {
+    **dict.fromkeys(("enum", "required", "anyOf"), list),
+    **dict.fromkeys(("items", "properties", *DEFINITIONS), dict),
+    "$ref": str,
+}
 _MOST_INLINED = 10_000  # references that share references grow exponentially
 
 
@@ -143,7 +148,7 @@ def _closed_root(schema: Schema, bounds: set[str]) -> Schema:
         if not isinstance(node, dict) or not _INEXPRESSIBLE.isdisjoint(node):
             raise _Unconvertible
         node = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
-        if not _has_fixed_shape(node):
+        if not (_is_well_formed(node) and _has_fixed_shape(node)):
             raise _Unconvertible
         if "$ref" in node:
             _resolve(node, schema)
@@ -165,15 +170,15 @@ def _closed_root(schema: Schema, bounds: set[str]) -> Schema:
     return close(root)
 
 
+def _is_well_formed(node: Schema) -> bool:
+    if not all(isinstance(node[key], kind) for key, kind in _KEYWORD_TYPES.items() if key in node):
+        return False
+    return node.get("enum") != [] and all(isinstance(name, str) for name in node.get("required", ()))
+
+
 def _has_fixed_shape(node: Schema) -> bool:
     values = (*listed(node.get("enum")), node.get("const"))
     if any(isinstance(value, dict | list) or re.search(r'["\n]', str(value)) for value in values):
-        return False
-    if (
-        node.get("enum") == []
-        or not isinstance(node.get("required", []), list)
-        or not isinstance(node.get("items", {}), dict)
-    ):
         return False
     if "anyOf" in node or "$ref" in node:
         return "type" not in node and "properties" not in node
@@ -181,11 +186,10 @@ def _has_fixed_shape(node: Schema) -> bool:
     if any(name not in TYPES for name in types) or ("properties" in node and "object" not in types):
         return False
     if "object" in types:
-        names = node.get("properties")
-        is_open = not isinstance(names, dict) or node.get("additionalProperties", False) is not False
+        is_open = "properties" not in node or node.get("additionalProperties", False) is not False
         return not is_open and all(name in node["properties"] for name in node.get("required", ()))
     if "array" in types:
-        return isinstance(node.get("items"), dict)
+        return "items" in node
     return bool(types) or "enum" in node or "const" in node
 
 
