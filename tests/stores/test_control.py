@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 import sqlite3
 import threading
 from contextlib import aclosing, asynccontextmanager, closing
@@ -12,9 +13,10 @@ from pydantic import AfterValidator, BeforeValidator
 
 import nessi
 from nessi import ApprovalResponse, ToolResult
+from nessi.records import LoopStarted
 from nessi.stores import Postgres, SQLite
 from nessi.testing import Scripted
-from tests.stores.support import notes, python
+from tests.stores.support import lapsed, notes, python
 from tests.support import postgres
 from tests.support.loops import Gate, ListStore, agent_of, assert_balanced, call, echo, results, story
 
@@ -625,7 +627,8 @@ async def test_abort_from_another_process(db, place):
 
 
 @pytest.mark.parametrize("wait", [True, False])
-async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place, wait):
+@pytest.mark.parametrize("after_crash", [False, True])
+async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place, wait, after_crash):
     program = """
         class Slow(nessi.Middleware):
             async def input(self, ctx, message):
@@ -635,13 +638,29 @@ async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place,
         agent = nessi.Agent(Scripted(), middleware=[Slow()])
         say(nessi.wait(agent.run("Two", store=connect().session("chat"))).reason)
     """
-    await agent_of("Done").run("One", store=db.session("chat"))
+    if after_crash:
+        await db.session("chat").append([LoopStarted("crashed", nessi.UserMessage("One"))], 0)
+        stale = b'{"kind": "pause", "token": "old", "loopId": "crashed", "anyLoop": true}'
+        await db.session("chat").mailbox("inbox").post("old", stale)
+    else:
+        await agent_of("Done").run("One", store=db.session("chat"))
     async with python(program, place) as child:
         assert await child.line() == "vetting"
-        await db.session("chat").abort(wait=wait)
         async with asyncio.timeout(20):
+            while letters(place):
+                await asyncio.sleep(0.01)
+            await db.session("chat").abort(wait=wait)
             assert await child.rest() == ["aborted"]
     assert (await said(db.session("chat")), letters(place)) == (["One"], [])
+
+
+async def test_a_stop_for_a_loop_that_died_unaware_leaves_the_next_loop_alone(db, place):
+    store = db.session("chat")
+    async with elsewhere(place) as child:
+        child.process.send_signal(signal.SIGSTOP)
+        await store.abort(wait=False)
+    await lapsed(store)
+    assert ((await agent_of("Done").run("Next", store=store)).reason, letters(place)) == ("stop", [])
 
 
 async def test_a_stop_that_no_loop_has_taken_leaves_the_next_loop_alone(db, place):

@@ -54,7 +54,9 @@ class Desk:
         self._spent = self._removed = _NO_LETTERS
         """The letters that are still to be removed, and all that a read must ignore because they are done with."""
         self._publisher: Publisher | None = None
-        self._has_rung = False
+        self._has_rung = self._has_read = False
+        self._crashed_id: str | None = None
+        """The loop before this one, if it never ended. Until this one stores its input, senders take it for that."""
         self._unwatch: Callable[[], object] | None = None
 
     @property
@@ -66,6 +68,7 @@ class Desk:
         serving.set(weakref.ref(self))
         self._unwatch = self._inbox.watch(self.ring)
         latest = self._journal.conversation.latest
+        self._crashed_id = latest.id if latest and latest.reason is None else None
         if self._has_rung or (latest and not latest.final):
             self._wake()
 
@@ -147,9 +150,9 @@ class Desk:
                 found, known = await orders_in(self._inbox), self._orders
                 self._removed = self._removed.intersection(found)
                 self._orders = {n: known.get(n, each) for n, each in found.items() if n not in self._removed}
-                await self._remove(
-                    [n for n, each in self._orders.items() if n not in known and not self._take(each)]
-                )
+                useless = [n for n, each in self._orders.items() if n not in known and not self._take(each)]
+                self._has_read = True
+                await self._remove(useless)
         except Exception as error:
             logger.warning("Could not read the loop's inbox, and will try again: %s", error)
             self._event_loop.call_later(1, self._wake)
@@ -172,7 +175,9 @@ class Desk:
             return fits
         if order.kind in ("follow", "unfollow"):
             return self._serve(order)
-        if is_meant := is_own or order.loop_id is None or not self.takes_input:
+        # A letter that is there from the start may be older than this loop's claim.
+        is_mistaken = order.any_loop and self._has_read and order.loop_id == self._crashed_id
+        if is_meant := is_own or is_mistaken or order.loop_id is None or not self.takes_input:
             self.stop(order.kind)
         return is_meant
 
