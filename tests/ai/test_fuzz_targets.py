@@ -1,5 +1,6 @@
 """The fuzz targets on seeded mutations of their inputs, which needs no atheris."""
 
+import json
 import random
 
 import pytest
@@ -25,3 +26,9 @@ async def test_the_web_app_takes_the_seeds_so_that_mutations_get_past_its_first_
     target = TARGETS[name]
     for seed in target.seeds():
         assert max(await statuses(*target.run.args, seed)) < 300
+
+
+@pytest.mark.parametrize("field", ["forgotten", "summaryCount"])
+def test_a_checkpoint_with_an_absurd_count_is_passed_over(field):
+    [seed] = TARGETS["checkpoint"].seeds()
+    TARGETS["checkpoint"].run(json.dumps(json.loads(seed) | {field: 2**70}).encode())

@@ -5,6 +5,7 @@ A fold that goes on from one gives the same state and the same requests as a fol
 """
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 
@@ -19,6 +20,7 @@ _FORGOTTEN = UserMessage("")
 _MANY_RECORDS = 256
 _GROWTH = 1.2  # from one checkpoint to the next, so that all of them together cost linear time
 _SMALL_BYTES = 1500  # for each record or message
+_Count = Annotated[int, msgspec.Meta(ge=0, le=10**7)]  # a damaged one must not size a list
 
 
 class Checkpoint(Data, frozen=True, omit_defaults=False):
@@ -26,10 +28,10 @@ class Checkpoint(Data, frozen=True, omit_defaults=False):
     length: int
     """How many records it stands for."""
     key: str | None
-    forgotten: int
+    forgotten: _Count
     """How many messages came before `messages`."""
     messages: list[Message]
-    summary_count: int
+    summary_count: _Count
     summary: Compacted | None
     left_out: list[LeftOut]
     measured_from: int
