@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 import nessi
 from nessi import AssistantMessage, File, Text, ai
@@ -51,17 +53,24 @@ async def test_a_result_that_its_middleware_never_saw_is_not_stored():
 
 @pytest.mark.parametrize("pushed", ["on the loop", "through the store"])
 async def test_an_invalid_edit_does_not_displace_the_valid_one_after_it(pushed):
-    (refund, paid), store = refunding(), ListStore()
+    paid, store = [], ListStore()
+
+    def positive(euros):  # not in the schema, so that only the loop can refuse the edit
+        if euros <= 0:
+            raise ValueError("Too little.")
+        return euros
+
+    @nessi.tool(needs_approval=True)
+    async def refund(euros: Annotated[int, AfterValidator(positive)]) -> None:
+        paid.append(euros)
+
     agent = two_levels(refund)[0]
     (request,) = (await agent.run("Go", store=store)).pending
-    edits = [nessi.ApprovalResponse(request.call_id, True, args={"euros": each}) for each in ("lots", 7)]
+    edits = [nessi.ApprovalResponse(request.call_id, True, args={"euros": each}) for each in (-1, 7)]
     if pushed == "through the store":
-        await store.push(edits.pop(0))
+        assert await store.push(edits.pop(0))
     end = await answered(agent, store, *edits)
-    assert ([euros for euros, _ in paid], [each.reason for each in end.aggregate.issues]) == (
-        [7],
-        ["invalid_edit"],
-    )
+    assert (paid, [each.reason for each in end.aggregate.issues]) == ([7], ["invalid_edit"])
     assert [each.answer.args for each in await store.approvals()] == [{"euros": 7}]
 
 
