@@ -14,44 +14,49 @@ KEPT_EVENTS = 8192
 """Beyond so many, they are condensed."""
 KEPT_BYTES = 8 * 2**20
 """The same for the progress and partial outputs that a follower has not read."""
-BATCHES_TO_TIDY = 16
+_DELTAS_TO_JOIN = 8
+_OTHER_EVENTS = 16
+_BURST = 64
 _MAY_BE_LARGE = (ToolProgress, OutputDelta, SubAgentEvent)
 _LARGE_EVENT = 128  # counts as this many, so that few of them are kept
-_JOINED_CHARS = 4096
+_JOINED_CHARS = 256
 
 
 class TurnSoFar(list[Event]):
     """The loop's start and its current turn, or with `whole` all of its turns."""
 
-    __slots__ = ("_condense_at", "_has_turn", "_is_whole")
+    __slots__ = ("_condense_at", "_has_turn", "_is_whole", "_tidied", "tidy_at")
 
     def __init__(self, *, whole: bool) -> None:
         self._is_whole = whole
         self._has_turn = False
         self._condense_at = KEPT_EVENTS
+        self._tidied = 0
+        self.tidy_at = _OTHER_EVENTS
+        """Whoever adds events calls `tidy` at this length."""
 
-    def begin_turn(self) -> bool:
-        """True if it has dropped the turn before."""
-        drops, self._has_turn = self._has_turn and not self._is_whole, True
-        if drops:
+    def begin_turn(self) -> None:
+        if self._has_turn and not self._is_whole:
             del self[1 if type(self[0]) is LoopStart else 0 :]
-            self._condense_at = KEPT_EVENTS
-        return drops
+            self._condense_at, self._tidied, self.tidy_at = KEPT_EVENTS, 0, _OTHER_EVENTS
+        self._has_turn = True
 
     def tidy(self) -> None:
-        """To be called after every `BATCHES_TO_TIDY` batches."""
-        for event in self[-2 * BATCHES_TO_TIDY :]:  # a partial output comes with a delta
+        is_burst = len(self) - self._tidied > _BURST  # which is over too soon to be worth joining
+        for event in self[-_BURST if is_burst else self._tidied :]:
             if type(event) in _MAY_BE_LARGE and _series(event):
                 self._condense_at -= _LARGE_EVENT
         if len(self) > self._condense_at:
             self._condense_at = condense(self)
-        elif not self._is_whole:
+        elif not (self._is_whole or is_burst):
             self._join_last_deltas()
+        self._tidied = len(self)
+        self.tidy_at = len(self) + (_DELTAS_TO_JOIN if type(self[-1]) is BlockDelta else _OTHER_EVENTS)
 
     def _join_last_deltas(self) -> None:
         """As events, deltas take many times the room of their text."""
         texts: list[str] = []
-        if type(last := self[-1] if self else None) is not BlockDelta:
+        if type(last := self[-1]) is not BlockDelta:
             return
         for event in reversed(self):
             if type(event) is not BlockDelta or event.block_id != last.block_id:

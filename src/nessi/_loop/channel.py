@@ -11,7 +11,7 @@ from functools import partial
 
 from .._base.sync import resolve_all
 from .._events import Event, TurnStart
-from .catching_up import BATCHES_TO_TIDY, KEPT_BYTES, KEPT_EVENTS, TurnSoFar, condense, replaceable_bytes
+from .catching_up import KEPT_BYTES, KEPT_EVENTS, TurnSoFar, condense, replaceable_bytes
 
 _BUFFERED_EVENTS = 1024
 
@@ -26,7 +26,6 @@ class Channel:
         self._is_iterated = self._is_hurried = False
         self._recent: TurnSoFar | None = None
         self._condense_at = KEPT_EVENTS
-        self._batches = 0
         self.closed = False
         self._events: list[Event] = []
         self._lock = threading.Lock()
@@ -47,11 +46,10 @@ class Channel:
             if self._is_iterated:
                 self._events += events
             if (recent := self._recent) is not None:
-                if events and type(events[0]) is TurnStart and recent.begin_turn():
-                    self._batches = 0
+                if events and type(events[0]) is TurnStart:
+                    recent.begin_turn()
                 recent += events
-                self._batches += 1
-                if not self._batches % BATCHES_TO_TIDY:
+                if len(recent) >= recent.tidy_at:
                     recent.tidy()
                 for follower in self.followers:
                     follower._pass(events, last)

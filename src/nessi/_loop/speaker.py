@@ -15,6 +15,7 @@ from .reporter import Reporter
 from .settings import LoopOptions, Prompt, Settings
 
 _NO_TOOLS = Toolset(())
+_NO_LOANS = Loans()  # never used: only a request hook is lent messages
 
 
 class Team:
@@ -61,7 +62,7 @@ class Speaker:
         self.view = View(
             team.conversation, team.loop_id, f"{provider.name}:{provider.model}", agent.max_tool_result_chars
         )
-        self.loans = Loans()
+        self.loans = Loans() if self.hooks.request else _NO_LOANS
         self._conversation = team.conversation
         self._loop_id = team.loop_id
         self._hand_overs = [tool for id, tool in leader.hand_overs.items() if id != agent.agent_id]

@@ -29,7 +29,7 @@ from .speaker import Speaker, Team
 _MALFORMED_TRIES = 3
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Turns:
     team: Team
     loop: LoopState

@@ -156,8 +156,10 @@ class HttpProvider(WritingProvider):
         if self not in memo:
             if len(memo) >= _ENCODERS_PER_MEMO:
                 memo.clear()
-            takes = self.rules.media_types if self._media_types is None else tuple(self._media_types)
-            memo[self] = BodyEncoder(self, replace(self.rules, media_types=takes))
+            rules, takes = self.rules, self._media_types
+            memo[self] = BodyEncoder(
+                self, rules if takes is None else replace(rules, media_types=tuple(takes))
+            )
         encoder: BodyEncoder = memo[self]
         return encoder
 
