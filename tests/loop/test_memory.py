@@ -4,6 +4,8 @@ import asyncio
 import gc
 import weakref
 
+import pytest
+
 import nessi
 from nessi import ai
 from tests.support.server import Server, chat
@@ -13,7 +15,15 @@ class Arguments(dict):
     """Unlike a message, it can be referred to weakly."""
 
 
-async def test_a_conversation_is_freed_when_its_loop_has_ended():
+@pytest.fixture
+def no_garbage_collector():
+    """It looks at long-lived objects seldom, and a conversation may hold large files."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+async def test_a_conversation_is_freed_when_its_loop_has_ended(no_garbage_collector):
     # asyncio keeps cancelled timers, and aiohttp idle connections, each with the context that it was made in.
     asyncio.get_running_loop().call_later(60, print)  # as in any server: not all timers are cancelled ones
     args = Arguments(city="Rome")
@@ -26,5 +36,4 @@ async def test_a_conversation_is_freed_when_its_loop_has_ended():
         assert (await agent.run("Hello", store=store)).text == "Hi"
         del store, args, call, history
         await asyncio.sleep(0)
-        gc.collect()
         assert [each() for each in left] == [None, None]

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
+from msgspec import Struct
+
 from .._base.ids import new_id
 from .._base.json import encode
 from .._errors import StoreConflict, StoreError, StoreTimeout, logger, safe_text
@@ -20,16 +22,15 @@ class CallEnded(StoreError):
     """Nothing was written, because the call that the record is for has its result."""
 
 
-class Journal:
+class Journal(Struct, eq=False):
     """One loop's part of the log. A sub-agent's is nested in its caller's, and they take turns to write."""
 
-    def __init__(self, log: "_Log", conversation: Conversation, path: Path = ()) -> None:
-        self.conversation = conversation
-        self.unsaved_issues: list[Issue] = []
-        """They go into the next record."""
-        self.on_cancel: Callable[[], None] = _nothing
-        self._log = log
-        self._path = path
+    _log: "_Log"
+    conversation: Conversation
+    _path: Path = ()
+    unsaved_issues: list[Issue] = []
+    """They go into the next record."""
+    on_cancel: Callable[[], None] = lambda: None
 
     @classmethod
     def of(cls, store: Store) -> Self:
@@ -100,10 +101,6 @@ class Journal:
         finally:
             log.turn.release()
         del self.unsaved_issues[:saved]
-
-
-def _nothing() -> None:
-    pass
 
 
 class _Log:

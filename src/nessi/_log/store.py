@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 _MESSAGE_TYPES = get_args(Message)
 
 
+_NO_CLAIM = nullcontext()
+
+
 class Store(ABC):
     """One conversation: its history, and the means to control its loop from anywhere.
 
@@ -49,7 +52,7 @@ class Store(ABC):
 
     def claim(self) -> AbstractAsyncContextManager[object]:
         """Keep other processes' loops out while entered, or raise `SessionBusy`."""
-        return nullcontext()
+        return _NO_CLAIM
 
     async def is_claimed(self) -> bool:
         """Whether some process is inside `claim`."""

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .._base.callbacks import settled
@@ -25,12 +26,11 @@ from .summarize import WHEN_REFUSED, safe_cut, without_summary
 _MOST_ROUNDS = 5
 
 
-class Compaction:
-    def __init__(self, journal: Journal, control: Control, reporter: Reporter, requests: Requests) -> None:
-        self._journal = journal
-        self._control = control
-        self._reporter = reporter
-        self._requests = requests
+class Compaction(Struct, eq=False):
+    _journal: Journal
+    _control: Control
+    _reporter: Reporter
+    _requests: Requests
 
     async def run_if_due(self, speaker: Speaker) -> bool:
         """Returns whether it was due."""

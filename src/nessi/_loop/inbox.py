@@ -5,6 +5,7 @@ An edit or a client's result for a sub-agent is looked at with that agent's tool
 
 from contextlib import suppress
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from .._base.callbacks import settled
@@ -26,16 +27,14 @@ from .speaker import Speaker, Team
 from .tool_events import may_change_result
 
 
-class Inbox:
-    def __init__(self, control: Control, journal: Journal, reporter: Reporter, team: Team) -> None:
-        self._control = control
-        self._journal = journal
-        self._reporter = reporter
-        self._team = team
-        self._desk = control.desk
+class Inbox(Struct, eq=False):
+    _control: Control
+    _journal: Journal
+    _reporter: Reporter
+    _team: Team
 
     async def store_answers(self, *, is_last: bool = False) -> None:
-        answers, desk = self._control.answers, self._desk
+        answers, desk = self._control.answers, self._control.desk
         if desk and desk.reading:
             await desk.settle()
             if not is_last:
@@ -50,11 +49,11 @@ class Inbox:
 
     async def store_waiting_answers(self) -> None:
         """Those for a loop that new input is about to supersede."""
-        for answer in self._desk.answers() if self._desk else ():
+        for answer in self._control.desk.answers() if self._control.desk else ():
             await self._store_answer(answer, is_last=True)
 
     async def _conclude(self, answer: Answer, problem: Issue | None) -> None:
-        if (desk := self._desk) and desk.token_of(answer):
+        if (desk := self._control.desk) and desk.token_of(answer):
             is_open = self._journal.conversation.request_for(answer)
             if is_open and not (problem and problem.reason == "invalid_edit"):
                 return  # its letter stays until the sub-agent has seen it
@@ -74,7 +73,7 @@ class Inbox:
 
     async def _store_answer(self, answer: Answer, is_last: bool) -> Issue | None:
         speaker, held = self._team.speaker, self._control.held
-        token = self._desk.token_of(answer) if self._desk else None
+        token = self._control.desk.token_of(answer) if self._control.desk else None
         for path, open_call in self._journal.conversation.all_open_calls():
             tool = None if path else speaker.tools.by_name.get(open_call.call.name)
             if not open_call.takes(answer, tool.is_client if tool else None):
@@ -155,12 +154,12 @@ class Inbox:
             await self.done_with([queue.pop(0)])
 
     async def done_with(self, steering: list[Steer]) -> None:
-        if self._desk and steering:
-            await self._desk.done_with(*steering)
+        if self._control.desk and steering:
+            await self._control.desk.done_with(*steering)
 
     async def left_over(self, *, keeps_letters: bool) -> list[Steer]:
         """The steering that an end gives back. What came through the store waits, if the loop is to go on."""
-        queue, desk = self._control.steering, self._desk
+        queue, desk = self._control.steering, self._control.desk
         if not desk or self._reporter.via:
             return queue
         await desk.look_again()

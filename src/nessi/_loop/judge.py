@@ -7,6 +7,8 @@ So a resume never judges a candidate twice, and judges one that has no verdict w
 from contextlib import suppress
 from typing import Any
 
+from msgspec import Struct
+
 from .._base.callbacks import settled
 from .._base.json import copy_json, encode, scrub
 from .._context import LoopContext
@@ -21,17 +23,16 @@ from .reporter import Reporter
 from .speaker import Speaker
 
 
-class Judge:
-    def __init__(self, loop: LoopState, journal: Journal, reporter: Reporter) -> None:
-        self.value: object = None
-        self.data: object = None
-        """The accepted answer, as the application gets it and as it is stored."""
-        self.complaint: str | None = None
-        """What was wrong with the last candidate, if the loop gave up on it."""
-        self._loop = loop
-        self._journal = journal
-        self._reporter = reporter
-        self._accepted_at = -1
+class Judge(Struct, eq=False):
+    _loop: LoopState
+    _journal: Journal
+    _reporter: Reporter
+    value: object = None
+    data: object = None
+    """The accepted answer, as the application gets it and as it is stored."""
+    complaint: str | None = None
+    """What was wrong with the last candidate, if the loop gave up on it."""
+    _accepted_at: int = -1
 
     async def has_answer(self, speaker: Speaker) -> bool:
         conversation, loop, goal = self._journal.conversation, self._loop, speaker.goal

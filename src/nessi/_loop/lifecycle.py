@@ -101,6 +101,7 @@ class Lifecycle(ABC):
                 logger.warning("Could not give up the claim; it will lapse.", exc_info=True)
             finally:
                 holder.release()
+                control.desk = None  # so that an ended loop is freed without the garbage collector
                 if claimed:
                     resolve(claimed)
                 self.channel.put([self.end] if self.end else [], last=True)
@@ -166,6 +167,7 @@ class Lifecycle(ABC):
             )
             self.end = step.end = await playing
         self.cause = reporter.cause
+        team.close()
 
     async def vet_input(self, speaker: Speaker) -> Exception | None:
         """Returns what keeps the input from being stored."""

@@ -9,6 +9,7 @@ from .._log.view import View
 from .._output.goal import Goal
 from .._tools.toolset import Toolset
 from ..ai import NessiError, Options, Request
+from ..ai._for_loops import origin_of
 from .hooks import Hooks
 from .loans import Loans
 from .reporter import Reporter
@@ -49,6 +50,10 @@ class Team:
             self._speakers[agent.agent_id] = Speaker(agent, self)
         return self._speakers[agent.agent_id]
 
+    def close(self) -> None:
+        """The speakers refer back to it, which would keep the conversation until a garbage collection."""
+        self._speakers.clear()
+
 
 class Speaker:
     def __init__(self, agent: Settings, team: Team) -> None:
@@ -59,9 +64,7 @@ class Speaker:
         self.hooks = team.hooks if agent is leader else team.hooks + agent.hooks
         self.signature = agent.agent_id if team.signs_replies else None
         self.goal = goal_of(agent if leader.output is None else leader, options)
-        self.view = View(
-            team.conversation, team.loop_id, f"{provider.name}:{provider.model}", agent.max_tool_result_chars
-        )
+        self.view = View(team.conversation, team.loop_id, origin_of(provider), agent.max_tool_result_chars)
         self.loans = Loans() if self.hooks.request else _NO_LOANS
         self._conversation = team.conversation
         self._loop_id = team.loop_id

@@ -5,7 +5,7 @@ from ._events import REJECTED_CALL, Scope
 from ._history.omissions import Omission, notice_of, shortened, truncate
 from ._history.recovery import Search, declined
 from ._messages import UNFINISHED
-from ._outlet import Memo, Send
+from ._outlet import Memo, Send, origin_of
 from ._prices import Purse
 from ._reply.arguments import as_meant
 
@@ -23,6 +23,7 @@ __all__ = [
     "is_refusal",
     "may_hide_size_limit",
     "notice_of",
+    "origin_of",
     "shortened",
     "truncate",
 ]

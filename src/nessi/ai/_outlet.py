@@ -4,6 +4,7 @@ Each attempt writes to a `Reply` of its own. The outlet passes their events on a
 whoever made the request has both even if it fails or is cancelled.
 """
 
+import sys
 import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -27,6 +28,11 @@ Memo: TypeAlias = dict[object, Any]
 
 # Weak, since cancelled timers and idle connections keep a copy of the context long after the request.
 _current: ContextVar[Callable[[], "Outlet | None"]] = ContextVar("outlet", default=lambda: None)
+
+
+def origin_of(provider: "Provider") -> str:
+    """Its "name:model", as one string for all the loops that hold it."""
+    return sys.intern(f"{provider.name}:{provider.model}")
 
 
 class Outlet:
@@ -63,7 +69,7 @@ class Outlet:
 
     def begin(self, provider: "Provider", request: Request) -> Reply:
         """Start an attempt. After a failed one, call `retry` first."""
-        self.origin, self._rates = f"{provider.name}:{provider.model}", provider.rates
+        self.origin, self._rates = origin_of(provider), provider.rates
         self.note_rates(provider.rates)
         self._reply, self._is_counted = Reply(request, provider.model, self.origin, self._events), False
         return self._reply

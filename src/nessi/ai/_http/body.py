@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ..._base.json import encode
 from .._history.repair import Repairer, Round, Rules
 from .._messages import Message
+from .._outlet import origin_of
 from .._request import Request, VendorTool
 from .._tools import no_such_tool
 
@@ -30,7 +31,7 @@ class BodyEncoder:
         self._start_again()
 
     def _start_again(self) -> None:
-        self._repairer = Repairer(self._rules, f"{self._provider.name}:{self._provider.model}")
+        self._repairer = Repairer(self._rules, origin_of(self._provider))
         self._settled: list[Message] = []
         self._pieces: list[bytes] = []  # of finished rounds, as is the piece that is being filled
         self._filling = bytearray()
@@ -42,7 +43,9 @@ class BodyEncoder:
         if options != self._options:
             body = _merge(self._settings(options), options.extra_body or {})
             preamble = body.pop(provider.messages_key, [])
-            self._head = encode(body | {provider.messages_key: preamble})[:-2] + (b"," if preamble else b"")
+            head = encode(body | {provider.messages_key: preamble})[:-2] + (b"," if preamble else b"")
+            known = provider._last_head  # an agent's conversations share one copy of its prompt and tools
+            self._head = provider._last_head = known if head == known else head
             self._options = options
         history = request.messages if type(request.messages) is list else list(request.messages)
         if history[: len(self._settled)] != self._settled:  # quick, since a list compares identities first

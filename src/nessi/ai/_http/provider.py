@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..._base.checks import refuse_unknown
 from .._errors import ProviderError, truncated, unreadable
 from .._history.repair import Round, Rules
-from .._outlet import Memo, Outlet
+from .._outlet import Memo, Outlet, origin_of
 from .._prices import dollar_rates, known_context_window
 from .._provider import WritingProvider
 from .._reply.assembly import Reply
@@ -82,6 +82,7 @@ class HttpProvider(WritingProvider):
         self._media_types = options.get("media_types")
         self._adjustments: list[tuple[dict[str, Any], dict[str, Any]]] = []
         """Parameters that the model refused, and those that it took instead."""
+        self._last_head = b""
 
     @cached_property
     def context_window(self) -> int | None:  # type: ignore[override]
@@ -132,7 +133,7 @@ class HttpProvider(WritingProvider):
             except ProviderError as error:
                 plainer = without_named(request, error.issue)
                 is_renewable = self._service.may_sign_in_again(error)
-                failure = self._service.explain(error, f"{self.name}:{self.model}")
+                failure = self._service.explain(error, origin_of(self))
             delay = failure.retry_after
             if delay is None:
                 delay = backoff(retries)

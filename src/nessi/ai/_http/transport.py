@@ -178,7 +178,8 @@ class Endpoint:
         self, body: aiohttp.Payload | aiohttp.FormData, options: dict[str, Any]
     ) -> aiohttp.ClientResponse:
         session = self.session or await _session()
-        _on_reused_connection.set(False)
+        if _on_reused_connection.get():
+            _on_reused_connection.set(False)
         try:
             return await session.post(self.url, data=body, **options)
         except aiohttp.ClientConnectionError:

@@ -331,6 +331,11 @@ class Reply:
         if not self._is_closed:
             self._is_closed = True
             self._end_blocks(reason)
+            self.think_tags = (
+                None  # this and the twins refer back, which only the garbage collector would undo
+            )
+            for places in self._announced.values():
+                places.clear()
             if (self.usage or self.sent) and not (self.usage and (self.finish_reason or not cut_short)):
                 self.usage = self._estimate(self.usage or Usage())
         blocks = [draft.block for draft in self._drafts if draft.block]
