@@ -333,3 +333,33 @@ async def test_a_sub_agents_call_is_asked_once_more_for_each_invalid_edit(cli, i
     assert screen.text.count("Allow refund?") == 6
     assert (cli.folder / "paid.txt").read_text() == "120\n"
     assert "edited to (euros=120)" in (await cli("log", "s.db")).out
+
+
+DEPS_APP = """
+import nessi
+from nessi.testing import Scripted
+
+@nessi.tool(needs_approval=True)
+def restart(ctx: nessi.ToolContext[str]) -> str:
+    return f"Restarted {ctx.deps}."
+
+def reply(request):
+    return Scripted.call("restart") if request.messages[-1].role == "user" else request.messages[-1].result
+
+agent = nessi.Agent(Scripted(reply, repeat=True), tools=[restart])
+cluster = "staging"
+"""
+
+
+async def test_tools_get_the_deps_in_a_new_loop_and_in_a_resumed_one(cli):
+    (cli.folder / "ops.py").write_text(DEPS_APP)
+    command = "chat", "--agent", "ops.py:agent", "--deps", "ops.py:cluster", "--session", "ops.db"
+    assert (await cli(*command, "--allow", "restart", "Go.")).out == "Restarted staging.\n"
+    assert (await cli(*command, "Again.")).status == 3
+    assert (await cli(*command, "--allow", "restart")).out == "Restarted staging.\n"
+
+
+async def test_a_module_in_place_of_a_file_is_answered_with_the_right_form(cli):
+    (cli.folder / "ops.py").write_text(DEPS_APP)
+    result = await cli("chat", "--agent", "ops:agent", "Go.")
+    assert result.status == 2 and "ops.py:agent" in result.err

@@ -31,6 +31,7 @@ _STATUS = {"stop": 0, "paused": PAUSED, "aborted": INTERRUPTED}
 class Chat:
     agent: nessi.Agent
     store: nessi.Store
+    deps: object
     terminal: Terminal
     allowed: Sequence[str]
     as_json: bool
@@ -41,7 +42,7 @@ class Chat:
         """Answer one message, and return the exit status."""
         if self.is_kept and (pending := nessi.wait(self.store.state()).pending):
             self.terminal.brief(f"The new message drops what was waiting: {_names(pending)}.", "yellow")
-        return self._run(self.agent.run(parts, store=self.store))
+        return self._run(self.agent.run(parts, store=self.store, deps=self.deps))
 
     def resume(self) -> int:
         """Finish the latest loop, and return the exit status."""
@@ -53,7 +54,7 @@ class Chat:
             if isinstance(call.answer, nessi.ApprovalResponse):
                 self.terminal.note(visible(_words.verdict(call.name, call.answer)), "yellow")
         with mistakes():  # such as another agent than the one whose call is open
-            return self._run(self.agent.run(store=self.store))
+            return self._run(self.agent.run(store=self.store, deps=self.deps))
 
     def _require_tools(self, snapshot: nessi.Snapshot) -> None:
         """Without its tool, a call that waits for a person or has their answer would be closed as a failure."""

@@ -18,6 +18,8 @@ def load_object(spec: str, form: str = "FILE:NAME, such as app.py:agent") -> obj
     file, _, name = spec.rpartition(":")
     if not file or not name.isidentifier():
         raise click.UsageError(f"Expected {form}, not {spec!r}.")
+    if not Path(file).is_file() and Path(f"{file}.py").is_file():  # as uvicorn takes it
+        raise click.UsageError(f"Name the file, not the module: {file}.py:{name}")
     values = vars(load_module(Path(file)))
     if name not in values:
         agents = ", ".join(key for key, value in values.items() if isinstance(value, Agent))
@@ -30,6 +32,10 @@ def load_agent(spec: str) -> Agent:
     if not isinstance(found, Agent):
         raise click.ClickException(f"{spec} is a {type(found).__name__}, not a nessi.Agent.")
     return found
+
+
+def load_deps(spec: str | None) -> object:
+    return None if spec is None else load_object(spec, "FILE:NAME, such as app.py:deps")
 
 
 def load_type(spec: str) -> Any:

@@ -34,6 +34,11 @@ api_key_option = click.option(
 )
 
 
+deps_option = click.option(
+    "--deps", "deps_spec", metavar="FILE:NAME", help="The object that tools and callbacks get as ctx.deps."
+)
+
+
 @contextmanager
 def mistakes() -> Iterator[None]:
     """Report a `ValueError` or `TypeError` as a mistake in an option or a file, without a traceback."""

@@ -12,8 +12,8 @@ import nessi
 
 from ._chat import Chat
 from ._input import attachment, piped_text
-from ._load import load_type
-from ._setup import EXISTING_FILE, api_key_option, entered, make_agent, mistakes, tools_in
+from ._load import load_deps, load_type
+from ._setup import EXISTING_FILE, api_key_option, deps_option, entered, make_agent, mistakes, tools_in
 from ._signals import unwind_when_ended
 from ._terminal import Terminal
 
@@ -39,6 +39,7 @@ from ._terminal import Terminal
     "--allow", metavar="TOOL", multiple=True, help="Approve its calls without asking; * is a wildcard."
 )
 @click.option("--agent", "agent_spec", metavar="FILE:NAME", help="Your own Agent. Other options change it.")
+@deps_option
 @click.option("--output", metavar="FILE:TYPE", help="Answer with a value of that type, as JSON.")
 @click.option("--session", type=click.Path(dir_okay=False, path_type=Path), help="Keep the chat in SQLite.")
 @click.option("--conversation", metavar="ID", help="Which one in that file.  [default: chat]")
@@ -56,6 +57,7 @@ def chat(
     mcp_files: Sequence[Path],
     allow: Sequence[str],
     agent_spec: str | None,
+    deps_spec: str | None,
     output: str | None,
     session: Path | None,
     conversation: str | None,
@@ -79,6 +81,7 @@ def chat(
             connection = {"base_url": base_url, "api_key": api_key}
             settings = {"system_prompt": system, "temperature": temperature, "max_output_tokens": max_tokens}
             agent = make_agent(agent_spec, model, connection, settings)
+            deps = load_deps(deps_spec)
             if output is not None:
                 agent = agent.replace(output=load_type(output))
             if tool_files:
@@ -91,7 +94,7 @@ def chat(
             if is_resuming and not (session and session.exists()):
                 raise click.UsageError("There is no prompt, no piped text and no terminal to chat in.")
             agent, store = stack.enter_context(entered(_opened(agent, mcp_files, session, conversation)))
-        runner = Chat(agent, store, terminal, allow, as_json, is_kept=bool(session))
+        runner = Chat(agent, store, deps, terminal, allow, as_json, is_kept=bool(session))
         if is_interactive:
             status = runner.converse(attachments)
         else:

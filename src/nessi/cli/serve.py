@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from ._load import load_agent
+from ._load import load_agent, load_deps
+from ._setup import deps_option
 
 
 @click.command()
@@ -22,7 +23,8 @@ from ._load import load_agent
 @click.option(
     "--origin", "origins", metavar="URL", multiple=True, help="Let this site's pages call the server."
 )
-def serve(spec: str, port: int, session: Path, origins: tuple[str, ...]) -> None:
+@deps_option
+def serve(spec: str, port: int, session: Path, origins: tuple[str, ...], deps_spec: str | None) -> None:
     """Serve an agent to this machine: a chat page, SSE and AG-UI, behind a new token."""
     from nessi import web
     from nessi.stores import SQLite
@@ -32,7 +34,8 @@ def serve(spec: str, port: int, session: Path, origins: tuple[str, ...]) -> None
         click.echo(f"Programs send that token as `Authorization: Bearer TOKEN`. AG-UI is at {url}ag-ui")
         click.echo(f"Conversations are kept in {click.format_filename(session)}. Ctrl-C stops the server.")
 
+    agent, deps = load_agent(spec), load_deps(deps_spec)
     try:
-        web.serve(load_agent(spec), SQLite(session), port=port, origins=origins, on_ready=announce)
+        web.serve(agent, SQLite(session), deps=deps, port=port, origins=origins, on_ready=announce)
     except ValueError as error:
         raise click.UsageError(str(error)) from error

@@ -62,6 +62,8 @@ class Scripted(WritingProvider):
     @staticmethod
     def call(name: str, /, **args: object) -> ToolCall:
         """A reply, or a block of one, that calls the tool `name` with these arguments."""
+        if not isinstance(name, str):
+            raise TypeError(f"Scripted.call takes the tool's name as a string, not {name!r}.")
         return ToolCall("", name, args)
 
     def supports_format(self, response_format: ResponseFormat) -> bool:
@@ -78,6 +80,12 @@ class Scripted(WritingProvider):
                 raise piece
             reply.sent = True
             block = Text(piece) if isinstance(piece, str) else piece
+            if not isinstance(block, Block):
+                raise ProviderError(
+                    f"Scripted cannot reply with a value of the type {type(block).__name__}. Write a typed output "
+                    'as JSON text, or as Scripted.call("submit_result", ...) if the agent has tools or a team.',
+                    reason="script",
+                )
             if isinstance(block, VendorBlock | File):
                 reply.add(block)
                 await outlet.flush()
