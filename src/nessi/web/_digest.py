@@ -1,6 +1,7 @@
 """All events of a run in little room, for a reader who is new or far behind."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -26,16 +27,21 @@ class Digest:
         self._attempts = defaultdict[str | None, dict[str | int, int]](dict)
         """For the loop and for each sub-agent: the positions of the events of its present attempt."""
 
-    def add(self, event: Event) -> None:
-        self.length += 1
-        position, inner = self.length, innermost(event)
-        attempt = self._attempts[inner.loop_id]
-        if type(inner) is BlockDelta:
+    def extend(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self.length += 1
+            inner = event if type(event) is BlockDelta else innermost(event)
+            if type(inner) is not BlockDelta:
+                self._add(event, inner)
+                continue
+            attempt = self._attempts[inner.loop_id]
             if (place := attempt.get(inner.block_id)) is None:
-                place = attempt[inner.block_id] = position
+                place = attempt[inner.block_id] = self.length
                 self._events[place], self._texts[place] = event, bytearray()
             self._texts[place] += inner.delta.encode("utf-8", "replace")
-            return
+
+    def _add(self, event: Event, inner: Event) -> None:
+        position, attempt = self.length, self._attempts[inner.loop_id]
         if isinstance(inner, Retry | TurnStart | CompactionStart):
             for place in attempt.values() if type(inner) is Retry else ():
                 del self._events[place]

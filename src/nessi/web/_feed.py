@@ -31,13 +31,20 @@ class Frames:
         self.length = self.size = 0
         self._kept: list[bytes | BlockDelta] = []
         """A delta is much smaller than its frame, so it is encoded only when it is read."""
+        self._sizes: list[int] = []
+        self._template = f"id: {self.name}-%d\ndata: %s\n\n"
 
     def add(self, event: Event) -> int:
         """Returns the bytes that it takes."""
         self.length += 1
-        kept = event if type(event) is BlockDelta else self._frame(self.length, event)
-        self._kept.append(kept)
-        self.size += (size := _size_of(kept))
+        if type(event) is BlockDelta:
+            self._kept.append(event)
+            size = _DELTA_BYTES + len(event.delta) * (1 if event.delta.isascii() else 4)
+        else:
+            self._kept.append(frame := (self._template % (self.length, to_json(event))).encode())
+            size = len(frame)
+        self._sizes.append(size)
+        self.size += size
         return size
 
     def position_of(self, event_id: str) -> int | None:
@@ -53,26 +60,19 @@ class Frames:
         frames = []
         for kept in self._kept[len(self._kept) - self.length + position :]:
             position += 1
-            frames.append(kept if isinstance(kept, bytes) else self._frame(position, kept))
+            frames.append(
+                kept if type(kept) is bytes else (self._template % (position, to_json(kept))).encode()
+            )
         return b"".join(frames)
 
     def trim(self) -> int:
         """Drop the oldest events beyond the limit, and return how many they were."""
-        count = 0
-        while self.size > _KEPT_BYTES and len(self._kept) - count > _KEPT_EVENTS:
-            self.size -= _size_of(self._kept[count])
+        count, most = 0, len(self._kept) - _KEPT_EVENTS
+        while self.size > _KEPT_BYTES and count < most:
+            self.size -= self._sizes[count]
             count += 1
-        del self._kept[:count]
+        del self._kept[:count], self._sizes[:count]
         return count
-
-    def _frame(self, position: int, event: Event) -> bytes:
-        return f"id: {self.name}-{position}\ndata: {to_json(event)}\n\n".encode()
-
-
-def _size_of(kept: bytes | BlockDelta) -> int:
-    if isinstance(kept, bytes):
-        return len(kept)
-    return _DELTA_BYTES + len(kept.delta) * (1 if kept.delta.isascii() else 4)
 
 
 class Feed:
@@ -144,8 +144,7 @@ class Feed:
 
     def _update_digest(self) -> None:
         """Only when it is needed, which for most runs is never."""
-        for event in self.events_after(self._digest.length):
-            self._digest.add(event)
+        self._digest.extend(self.events_after(self._digest.length))
 
     def _beat(self) -> None:
         self.wake()
