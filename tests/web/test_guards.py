@@ -212,6 +212,12 @@ def test_the_application_must_say_who_the_user_is(database):
             App(agent, database, user=by_header, origins=origins)
 
 
+@pytest.mark.parametrize("option", ["deps", "credits"])
+def test_a_value_in_place_of_a_function_is_refused_before_any_request(database, option):
+    with pytest.raises(TypeError, match=f"{option}= takes a function"):
+        App(Agent(Scripted()), database, user=by_header, **{option: object()})
+
+
 @pytest.mark.parametrize("prefix", ["", "bot", "web/admin/"])
 def test_no_prefix_can_lead_into_another_apps_conversations(database, prefix):
     # Beside "bot2", the user 2ada would be ada. Beside "web/", the user admin would list everybody's.

@@ -20,7 +20,7 @@ from nessi.testing import Scripted
 
 async def reply(request):
     await asyncio.sleep(float(os.environ["DELAY"]))
-    return "Hello."
+    return request.system_prompt or "Hello."
 
 class ToolServer:
     def __iter__(self):
@@ -32,12 +32,13 @@ class ToolServer:
     async def __aexit__(self, *exception):
         open("closed", "w").close()
 
-agent = nessi.Agent(Scripted(reply), tools=[ToolServer()])
+agent = nessi.Agent(Scripted(reply), tools=[ToolServer()], system_prompt=lambda ctx: ctx.deps)
+greeting = "Moin."
 """
 
 
 @asynccontextmanager
-async def nessi_serve(folder, delay=0):
+async def nessi_serve(folder, *options, delay=0):
     (folder / "bot.py").write_text(AGENT)
     command = (
         sys.executable,
@@ -47,6 +48,7 @@ async def nessi_serve(folder, delay=0):
         "bot.py:agent",
         "--port",
         "0",
+        *options,
     )
     async with process(*command, cwd=folder, env=os.environ | {"DELAY": str(delay)}) as child:
         url, token = re.fullmatch(
@@ -63,6 +65,11 @@ async def test_serve_wants_its_token_its_host_and_its_origin(tmp_path):
         assert await client.status("GET", "conversations", headers={"host": "other.example"}) == 400
         assert await client.status("GET", "conversations", headers={"origin": "https://other.example"}) == 403
         assert (await client.run("messages", {"input": "Hi"}))[-1]["text"] == "Hello."
+
+
+async def test_serve_gives_its_loops_the_deps(tmp_path):
+    async with nessi_serve(tmp_path, "--deps", "bot.py:greeting") as (client, _):
+        assert (await client.run("messages", {"input": "Hi"}))[-1]["text"] == "Moin."
 
 
 async def test_a_signal_ends_serve_with_a_stream_open_and_the_loop_resumes(tmp_path):

@@ -63,6 +63,16 @@ def overrides(middleware: Middleware[Any], name: str) -> bool:
     return getattr(getattr(middleware, name), "__func__", None) is not getattr(Middleware, name)
 
 
+def require_a_hook(middleware: Middleware[Any]) -> None:
+    """A redactor whose method is misspelt would let everything through."""
+    names = ("input", "request", "reply", "call", "tool_event")
+    if type(middleware) is not Middleware and not any(overrides(middleware, name) for name in names):
+        raise TypeError(
+            f"The middleware {type(middleware).__name__} would do nothing. "
+            f"Override one of these methods: {', '.join(names)}."
+        )
+
+
 def is_hook_failure(error: BaseException) -> bool:
     """A `CancelledError` is one too, unless it is this task that is being cancelled."""
     if isinstance(error, asyncio.CancelledError):
@@ -89,7 +99,7 @@ async def passed_through(hooks: Sequence[Hook], ctx: LoopContext[Any], value: T)
         value = await (given if type(given) is CoroutineType else settled(given))
         if type(value) is not kind:
             name = getattr(hook, "__qualname__", "a hook")
-            raise NessiError(f"{name} must return a {kind.__name__}, not {type(value).__name__}.")
+            raise NessiError(f"{name} must return the {kind.__name__}, not {type(value).__name__}.")
     return value
 
 

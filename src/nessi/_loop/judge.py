@@ -105,7 +105,7 @@ class Judge(Struct, eq=False):
         complaint, kind = scrub(str(rejection)), rejection.kind
         if kind == "cut_off" or self._loop.corrections.count(kind) >= goal.retries:
             reason = "max_tokens" if kind == "cut_off" else "invalid_output"
-            self._reporter.report(Issue("provider_error", complaint, reason=reason))
+            self._reporter.report(Issue("provider_error", scrub(rejection.problem), reason=reason))
             self.complaint = complaint
             raise Ended("error")
         self._reporter.report(Issue("provider_error", complaint, retryable=True, reason="corrected"))

@@ -16,7 +16,7 @@ from .._output.types import output_type
 from .._tools.definition import AnyTool, ToolLike
 from .._tools.toolset import Resolver, Toolset, can_resolve, hand_over, is_collection
 from ..ai import Completion, Provider, Request
-from .hooks import NO_HOOKS, Hooks
+from .hooks import NO_HOOKS, Hooks, require_a_hook
 
 
 class Summary(NamedTuple):
@@ -181,6 +181,8 @@ class Settings:
             raise TypeError(
                 "middleware= takes a list of nessi.Middleware objects, as in middleware=[Redact()]."
             )
+        for each in middleware:
+            require_a_hook(each)
         vars(self).update(middleware=middleware, hooks=Hooks(middleware) if middleware else NO_HOOKS)
         self._gather_team()
         _check_tool_choice(self, self.tool_choice)

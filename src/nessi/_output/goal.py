@@ -27,11 +27,14 @@ Check: TypeAlias = Callable[[LoopContext[Any], Any], MaybeAwaitable[str | None]]
 
 
 class Rejected(Exception):
-    """Its text is the complaint that the model gets."""
+    """Its text is the complaint that the model gets. `problem` is for the application, if the loop gives up."""
 
-    def __init__(self, complaint: str, kind: Correction | Literal["cut_off"] = "invalid") -> None:
+    def __init__(
+        self, complaint: str, kind: Correction | Literal["cut_off"] = "invalid", *, problem: str = ""
+    ) -> None:
         super().__init__(complaint)
         self.kind = kind
+        self.problem = problem or complaint
 
 
 class Goal:
@@ -88,12 +91,14 @@ class Goal:
         assert turn.message
         if submitted := submissions(turn):
             if any(args != submitted[0] for args in submitted):
-                raise Rejected(f"You called {SUBMIT} with different results. Call it once.")
+                what = f"called {SUBMIT} with different results."
+                raise Rejected(f"You {what} Call it once.", problem=f"The model {what}")
             return self.type.unwrapped(submitted[0])
         if turn.message.stop_reason == "max_tokens":
             raise Rejected("The output was cut off at the token limit.", "cut_off")
         if with_tools:
-            raise Rejected(f"Call {SUBMIT} with the final result now.", "missing")
+            problem = f"The model answered in text. An agent with tools needs it to call {SUBMIT}."
+            raise Rejected(f"Call {SUBMIT} with the final result now.", "missing", problem=problem)
         try:
             data, text = extract_json(turn.message.text)
         except ValueError as error:
@@ -108,7 +113,8 @@ class Goal:
             if with_tools
             else "Send the corrected JSON alone."
         )
-        return Rejected(f"That result is invalid: {problem.rstrip('.')}. {remedy}")
+        what = f"result is invalid: {problem.rstrip('.')}."
+        return Rejected(f"That {what} {remedy}", problem=f"The model's {what}")
 
 
 def submissions(turn: Turn) -> list[dict[str, Any]]:

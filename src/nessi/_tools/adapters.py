@@ -54,7 +54,7 @@ def _complaint(problem: ErrorDetails) -> str:
         own = [package for package in packages if package != "pydantic"]
         if own and own[0] != own[-1]:
             return f"Refused with {type(cause).__name__}"
-    return problem["msg"]
+    return "Field required" if problem["type"] == "missing_keyword_only_argument" else problem["msg"]
 
 
 def explain_output(error: ValidationError, adapter: TypeAdapter[Any]) -> str:

@@ -60,7 +60,8 @@ class Tool(Generic[P, R]):
     def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
         refuse_unknown("A tool", options, ToolOptions.__optional_keys__)
         if not callable(function):
-            raise TypeError(f"A tool must be a function, not {type(function).__name__}.")
+            advice = " For a sub-agent, pass agent.as_tool()." if hasattr(function, "as_tool") else ""
+            raise TypeError(f"A tool must be a function, not {type(function).__name__}.{advice}")
         *outer, innermost = layers(function)
         # A decorator or partial around a tool must not shed its options, least of all its approval.
         inner = next((layer for layer in outer if isinstance(layer, Tool)), None)
@@ -84,6 +85,11 @@ class Tool(Generic[P, R]):
         self.idempotent = options.get("idempotent", False)
         self.ends_loop = options.get("ends_loop", False)
         self.approver = options.get("approver")
+        if self.approver is not None and "needs_approval" not in options:
+            raise TypeError(
+                f"The tool {self.name} has an approver, but would run without asking. Add needs_approval=True, "
+                "or needs_approval=False if it asks by itself with ctx.request_approval()."
+            )
         self.hands_over_to: str | None = None
         # A sub-agent's output type, which its function's hints cannot name.
         self.result_type: object = inner.result_type if inner else None
@@ -196,7 +202,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     - `name`: The name that the model calls it by. The default is the function's.
     - `description`: What the model is told about it. The default is the docstring.
     - `needs_approval`: True, or a function `(ctx, args) -> bool`, to make calls wait for a person.
-    - `approver`: A label on its requests for approval, such as "manager".
+    - `approver`: A label on its requests for approval, such as "manager". Set `needs_approval` with it.
     - `timeout`: Seconds after which a call fails. Waiting for a person does not count.
     - `parallel`: Lets neighbouring calls of such tools run together.
     - `idempotent`: Says that running a call again does no harm, so that it is run again after a crash.

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
 
 from .._base.callbacks import layers, resolve_hints, unresolved_signature
 from .._base.json import encode, scrub
-from .._context import ToolContext
+from .._context import LoopContext, ToolContext
 from .docstrings import read_docstring
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ class Signature:
             if aliased := next((name for name, hint in hints.items() if _is_context(hint)), None):
                 self.context_parameter = aliased
                 hidden.add(aliased)
+            for each in parameters:
+                _refuse_mistaken_context(each, hints[each.name])
             offered = {
                 each.name: each
                 for parameter in reversed(parameters)  # a named parameter wins over a key of **kwargs
@@ -172,6 +174,13 @@ def _by_name(parameter: Parameter, hint: Any, scope: Mapping[str, Any] | None) -
     from .adapters import unpacked
 
     return unpacked(parameter, hint, scope)
+
+
+def _refuse_mistaken_context(parameter: Parameter, hint: object) -> None:
+    """Otherwise the model would be asked to fill it in."""
+    is_bare = parameter.name == "ctx" and parameter.annotation is Parameter.empty
+    if is_bare or (get_origin(hint) or hint) is LoopContext:
+        raise TypeError(f"to get the tool's context, write `{parameter.name}: nessi.ToolContext`.")
 
 
 def _is_context(hint: object) -> bool:

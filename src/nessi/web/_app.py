@@ -83,6 +83,9 @@ class App:
         if not re.fullmatch(r"[^/]+/", prefix):  # so that no app's prefix begins with another's
             raise ValueError('prefix= takes one name and a slash, such as "support/".')
         run_options = {"deps": deps, "credits": credits}
+        for name, given in run_options.items():
+            if not (given is None or callable(given)):
+                raise TypeError(f"{name}= takes a function, as in {name}=lambda request, user: ...")
         self._service = Service(
             agent, database, prefix, run_options, may_answer, Hub(max_loops, max_per_user)
         )

@@ -42,7 +42,8 @@ def problems_with(tool: Tool[..., Any], args: dict[str, Any]) -> str | None:
         if tool.signature:
             tool.signature.validate(args)
     except ValidationError as error:
-        return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10])
+        text = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10])
+        return text.replace("Missing required keyword only argument", "Field required")
     except ToolError as error:
         return str(error)
     return None
