@@ -152,7 +152,7 @@ async def test_an_invalid_value_fails_and_prints_nothing(cli):
     async with Server(chat('{"day": 1}'), chat("No idea.")) as server:
         result = await cli(*cli.chat(server, "--output", "app.py:Receipt", "Hi"))
     assert (result.status, result.out) == (1, "")
-    assert "Error: That result is invalid" in result.err
+    assert "Error: The model's result is invalid" in result.err
 
 
 @pytest.mark.parametrize(
