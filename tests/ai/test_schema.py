@@ -125,6 +125,13 @@ async def test_a_malformed_schema_is_sent_without_strict_mode(slip):
     assert body["text"]["format"]["strict"] is False
 
 
+@pytest.mark.parametrize("keyword", ["prefixItems", "items"])
+async def test_an_array_with_an_empty_list_of_positions_takes_any_items(keyword):
+    schema = {"type": "object", "properties": {"a": {"type": "array", keyword: []}}}
+    body, _ = await sent(vllm, "m", schema, as_tool=True)
+    Draft202012Validator(body["tools"][0]["function"]["parameters"]).validate({"a": [1, "b"]})
+
+
 async def test_openai_is_asked_in_words_for_a_root_that_is_no_object():
     body, supported = await sent(openai, "gpt-5.2", TypeAdapter(list[int]).json_schema())
     assert not supported and "text" not in body and '"array"' in body["instructions"]

@@ -324,6 +324,20 @@ async def test_sources_that_are_listed_beside_the_text_keep_their_order():
     assert answer.message.citations == [ai.Citation("https://b.test"), ai.Citation("https://a.test", "A")]
 
 
+@pytest.mark.parametrize("odd", ["x", 1, ["x"], [[]], [{"url": {}}]])
+async def test_sources_of_an_unknown_shape_do_not_cost_the_answer(odd):
+    delta = {"content": "Yes.", "images": odd, "executed_tools": odd}
+    chunk = {"citations": odd, "search_results": odd, "choices": [{"delta": delta, "finish_reason": "stop"}]}
+    answer, _ = await wire.exchange(ai.openai_compatible, "sonar", wire.stream([chunk]))
+    assert answer.text == "Yes."
+
+    chunk = wire.gemini_chunk({"text": "Yes."}, finish="STOP")
+    sources = {"groundingMetadata": {"groundingChunks": odd}, "citationMetadata": {"citations": odd}}
+    chunk["candidates"][0] |= sources
+    answer, _ = await wire.exchange(ai.gemini, "gemini-2.5-flash", wire.stream([chunk]))
+    assert answer.text == "Yes."
+
+
 def random_message(rng, origin):
     text = ai.Text(rng.choice(["Yes.", " ", ""]), rng.choice([(), [ai.Citation("https://a.test")]]))
     if rng.random() < 0.3:

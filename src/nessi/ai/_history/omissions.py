@@ -10,16 +10,7 @@ from msgspec.structs import replace
 
 from ..._base.json import Data, to_json
 from .._events import Issue
-from .._messages import (
-    AssistantMessage,
-    Block,
-    File,
-    Message,
-    Text,
-    ToolCall,
-    ToolResultMessage,
-    UserMessage,
-)
+from .._messages import AssistantMessage, Block, File, Message, Text, ToolCall, ToolResultMessage, UserMessage
 from .repair import with_notes
 
 _NOTE = "[This is left out, because the provider refused it.]"

@@ -12,25 +12,14 @@ from .._errors import ProviderError
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import (
-    TEXTS,
-    AssistantMessage,
-    File,
-    Text,
-    ToolCall,
-    is_text,
-    text_of,
-)
+from .._messages import TEXTS, AssistantMessage, File, Text, ToolCall, is_text, text_of
 from .._outlet import Outlet
 from .._reply.assembly import Reply
 from .._request import Completion, Options, Request, ResponseFormat
 from .._schemas.vendors import anthropic_schema, schema_prompt, tool_schema
 from .._tools import vendor_tools, with_usable_choice
 from .anthropic_decoder import MessagesDecoder
-from .common import (
-    Said,
-    nonblank_text,
-)
+from .common import Said, nonblank_text
 from .models import NOT_CLAUDE, claude_takes_temperature, claude_version
 
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"

@@ -9,12 +9,7 @@ from ..._base.json import decode
 from ..._base.limits import too_deep
 from .._errors import ProviderError, vendor_error
 from .._http.provider import Decoder
-from .._messages import (
-    Usage,
-    VendorBlock,
-    citation,
-    service_tier,
-)
+from .._messages import Usage, VendorBlock, citation, service_tier
 from .._reply.arguments import parse_arguments
 from .._reply.assembly import Draft, Reply
 from .common import FIELDS, TOKEN_LIMITS, open_block

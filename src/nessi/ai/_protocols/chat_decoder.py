@@ -12,13 +12,9 @@ from msgspec.json import Decoder as JsonDecoder
 from ..._base.json import decode, encode, scrub
 from .._errors import ProviderError, vendor_error
 from .._http.provider import Decoder
-from .._messages import Citation, File, Usage, VendorBlock, citation, service_tier
+from .._messages import Citation, Usage, VendorBlock, citation, service_tier
 from .._reply.assembly import Draft, Reply
-from .common import (
-    TOKEN_LIMITS,
-    arguments_text,
-    open_block,
-)
+from .common import TOKEN_LIMITS, arguments_text, made_file, objects_in, open_block
 
 _TOKEN_LIMITS = ("length", "model_length", *TOKEN_LIMITS)
 _REFUSALS = ("content_filter", "refusal", "sensitive", "safety", "guardrail_intervened")
@@ -154,7 +150,7 @@ class ChatDecoder(Decoder):
         if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
             self._reasoning(delta)
         if delta.executed_tools:
-            for step in delta.executed_tools:
+            for step in objects_in(delta.executed_tools):
                 if step.get("output") is not None:  # it is told once more when it starts
                     self.reply.add(VendorBlock("executed_tool", step))
         if content := delta.content:
@@ -179,7 +175,7 @@ class ChatDecoder(Decoder):
     def _attachments(self, delta: _Delta) -> None:
         reply = self.reply
         self._keep_details()
-        for note in delta.annotations if isinstance(delta.annotations, list) else ():
+        for note in objects_in(delta.annotations):
             if _at(note, "type") == "file":
                 self._cite()
                 reply.add(VendorBlock("annotation", note))
@@ -188,20 +184,20 @@ class ChatDecoder(Decoder):
                 self._sources.append(citation(*(_at(source, key) for key in ("url", "title", "content"))))
         if reply.finish_reason or (reply.current and reply.current.kind == "text"):
             self._cite()
-        for image in delta.images or ():
+        for image in objects_in(delta.images):
             url = _text_of(_at(image, "image_url", "url"))
             if url.startswith("data:"):
                 label, _, data = url.removeprefix("data:").partition(";base64,")
-                reply.add(File(data, label))
+                reply.add(made_file(data, label))
             elif url:
-                reply.add(File.from_url(url, "image/png"))
+                reply.add(made_file("", "image/png", url=url))
 
     def _cite(self) -> None:
         if listed := self._listed:
             # In the order of `citations`, since the text refers to them by number.
-            found = {_at(each, "url"): each for each in listed.search_results or ()}
-            for url in listed.citations or found:
-                each = url if isinstance(url, dict) else found.get(url) or {"url": url}
+            found = {_text_of(each.get("url")): each for each in objects_in(listed.search_results)}
+            for url in listed.citations if listed.citations and isinstance(listed.citations, list) else found:
+                each = found.get(url) or {"url": url} if isinstance(url, str) else url
                 self._sources.append(citation(*(_at(each, key) for key in ("url", "title", "snippet"))))
         if self._sources:
             self.reply.cite(self._sources)

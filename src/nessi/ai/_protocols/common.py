@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct, json
 
 from ..._base.json import to_json
+from .._errors import ProviderError
 from .._events import BlockKind
 from .._messages import File, Text, ToolResultMessage, result_text
 from .._reply.assembly import Draft, Reply
@@ -84,6 +85,19 @@ TOKEN_LIMITS = ("max_tokens", "model_context_window_exceeded")
 def arguments_text(arguments: object) -> str:
     """A call's arguments as JSON text. Some servers send them parsed."""
     return arguments if isinstance(arguments, str) else "" if arguments is None else to_json(arguments)
+
+
+def objects_in(value: object) -> list[dict[str, Any]]:
+    """The objects in a list. Sources and the like are extras, so one of another shape does not fail the reply."""
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def made_file(data: object, media_type: object, **fields: Any) -> File:
+    """A file that the model made, from whatever the vendor has sent."""
+    try:
+        return File(data, media_type, **fields)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        raise ProviderError("cannot read a file in the response", reason="invalid_response") from None
 
 
 def open_block(reply: Reply, kind: BlockKind) -> Draft:

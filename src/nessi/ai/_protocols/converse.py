@@ -34,13 +34,7 @@ from .._request import Completion, Options, Request, ResponseFormat, ToolSpec
 from .._schemas.vendors import anthropic_schema, schema_prompt, tool_schema
 from .._tools import asked_in_prompt, vendor_tools, with_usable_choice
 from .anthropic import Messages
-from .common import (
-    AFTER_RESULTS,
-    NO_ANSWER,
-    CamelCase,
-    Said,
-    nonblank_text,
-)
+from .common import AFTER_RESULTS, NO_ANSWER, CamelCase, Said, nonblank_text
 from .converse_decoder import ConverseDecoder
 from .models import NOT_CLAUDE, claude_version
 

@@ -11,11 +11,7 @@ from .._http.provider import Decoder
 from .._messages import Citation, File, Usage, VendorBlock, service_tier
 from .._reply.arguments import parse_arguments
 from .._reply.assembly import Draft, Reply
-from .common import (
-    TOKEN_LIMITS,
-    CamelCase,
-    open_block,
-)
+from .common import TOKEN_LIMITS, CamelCase, open_block
 
 
 class _Words(CamelCase):

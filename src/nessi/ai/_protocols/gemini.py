@@ -10,23 +10,12 @@ from ..._base.limits import MB
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import (
-    Block,
-    File,
-    Text,
-    ToolCall,
-    ToolResultMessage,
-    media_types,
-)
+from .._messages import Block, File, Text, ToolCall, ToolResultMessage, media_types
 from .._reply.assembly import Reply
 from .._request import Options, ResponseFormat
 from .._schemas.vendors import gemini_schema, is_recursive, tool_schema
 from .._tools import vendor_tools, with_usable_choice
-from .common import (
-    NO_ANSWER,
-    UNSIGNED,
-    CamelCase,
-)
+from .common import NO_ANSWER, UNSIGNED, CamelCase
 from .gemini_decoder import GROUNDING, GeminiDecoder
 
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}

@@ -12,19 +12,9 @@ from ..._base.limits import JSON_DEPTH
 from .._errors import ProviderError, vendor_error
 from .._events import BlockKind
 from .._http.provider import Decoder
-from .._messages import (
-    Citation,
-    File,
-    Usage,
-    VendorBlock,
-    citation,
-    service_tier,
-)
+from .._messages import Citation, Usage, VendorBlock, citation, service_tier
 from .._reply.assembly import Draft, Reply
-from .common import (
-    FIELDS,
-    CamelCase,
-)
+from .common import FIELDS, CamelCase, made_file, objects_in
 
 GROUNDING = "groundingMetadata"
 
@@ -169,7 +159,7 @@ class GeminiDecoder(Decoder):
         names = [name for name, value in part.items() if isinstance(value, dict) and name != "partMetadata"]
         if "inlineData" in names and not part.get("thought"):
             given, signature = part["inlineData"], part.get("thoughtSignature")
-            self.reply.add(File(given["data"], given["mimeType"], signature=signature))
+            self.reply.add(made_file(given.get("data"), given.get("mimeType"), signature=signature))
         elif names:
             self.reply.add(VendorBlock(names[0], part))
 
@@ -234,14 +224,13 @@ def _other_parts(chunk: bytes) -> Iterator[dict[str, Any]]:
 
 
 def _sources(candidate: _Candidate) -> list[Citation]:
-    chunks = (candidate.grounding_metadata or {}).get("groundingChunks") or ()
+    chunks = objects_in((candidate.grounding_metadata or {}).get("groundingChunks"))
     recited = candidate.citation_metadata or {}
     sources = [each for chunk in chunks for each in chunk.values()]  # under "web", "maps" and so on
-    sources += recited.get("citationSources") or recited.get("citations") or ()
+    sources += objects_in(recited.get("citationSources") or recited.get("citations"))
     return [
         citation(each.get("uri") or each.get("sourceUri"), each.get("title"), each.get("text"))
-        for each in sources
-        if isinstance(each, dict)
+        for each in objects_in(sources)
     ]
 
 

@@ -19,10 +19,7 @@ from .._request import Completion, Options, Request, ResponseFormat, has_file
 from .._schemas.vendors import object_schema
 from .._tools import asked_in_prompt, vendor_tools
 from .chat import MISTRAL_BRIDGE, MISTRAL_MODELS, function_tools
-from .common import (
-    Said,
-    files_after,
-)
+from .common import Said, files_after
 from .ollama_decoder import OllamaDecoder
 
 _THINK_LEVELS = {"none": False, "minimal": "low", "xhigh": "high"}

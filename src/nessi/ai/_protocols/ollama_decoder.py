@@ -11,9 +11,7 @@ from .._errors import vendor_error
 from .._http.provider import Decoder
 from .._messages import Usage
 from .._reply.assembly import Reply
-from .common import (
-    arguments_text,
-)
+from .common import arguments_text
 
 
 class _Function(Struct, gc=False):

@@ -11,17 +11,7 @@ from ..._base.limits import MB
 from .._history.repair import Round, Rules
 from .._http.provider import Decoder, HttpProvider, ProviderOptions
 from .._http.service import Host
-from .._messages import (
-    OFFICE,
-    TEXTS,
-    Block,
-    File,
-    Text,
-    Thinking,
-    ToolCall,
-    name_of,
-    result_text,
-)
+from .._messages import OFFICE, TEXTS, Block, File, Text, Thinking, ToolCall, name_of, result_text
 from .._reply.assembly import Reply
 from .._request import Options, ResponseFormat
 from .._schemas.vendors import object_schema, schema_prompt, strict_schema, tool_schema

@@ -10,18 +10,9 @@ from ..._base.json import decode, encode
 from .._errors import ProviderError, vendor_error
 from .._events import BlockKind
 from .._http.provider import Decoder
-from .._messages import (
-    Block,
-    Citation,
-    File,
-    Text,
-    Usage,
-    VendorBlock,
-    citation,
-    service_tier,
-)
+from .._messages import Block, Citation, Text, Usage, VendorBlock, citation, service_tier
 from .._reply.assembly import Draft, Reply
-from .common import FIELDS, arguments_text
+from .common import FIELDS, arguments_text, made_file
 from .models import is_named_by_openai
 
 _FOR_THE_CLIENT = ("computer_call", "local_shell_call", "shell_call", "apply_patch_call", "custom_tool_call")
@@ -211,7 +202,7 @@ class ResponsesDecoder(Decoder):
         if type != _IMAGE:
             self.reply.add(VendorBlock(type, item), draft)
         elif image := item.pop("result", None):
-            self.reply.add(File(image, f"image/{item.get('output_format') or 'png'}", extra=item), draft)
+            self.reply.add(made_file(image, f"image/{item.get('output_format') or 'png'}", extra=item), draft)
 
     def _cite(self, annotations: Any, output: _Output | None) -> None:
         if annotations and isinstance(annotations, list):

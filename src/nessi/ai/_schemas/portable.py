@@ -168,7 +168,7 @@ class _Converter:
             items = _any_of([*prefix, *(() if is_full else [rest.get("items", True)])])
             node["items"] = self._node(items, shape.inside, depth + 1)
             if not prefix:
-                del rest["items"]
+                rest.pop("items", None)
         elif values := self._enum(name, rest.get("enum", ())):
             node["enum"] = values
         return node | {key: rest.pop(key) for key in list(rest) if self._keeps(name, key, rest[key])}
