@@ -640,7 +640,7 @@ async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place,
     """
     if after_crash:
         await db.session("chat").append([LoopStarted("crashed", nessi.UserMessage("One"))], 0)
-        stale = b'{"kind": "pause", "token": "old", "loopId": "crashed", "anyLoop": true}'
+        stale = b'{"kind": "pause", "token": "old", "loopId": "crashed", "sentAt": 1}'
         await db.session("chat").mailbox("inbox").post("old", stale)
     else:
         await agent_of("Done").run("One", store=db.session("chat"))
@@ -652,6 +652,25 @@ async def test_abort_reaches_a_loop_that_has_not_stored_its_input_yet(db, place,
             await db.session("chat").abort(wait=wait)
             assert await child.rest() == ["aborted"]
     assert (await said(db.session("chat")), letters(place)) == (["One"], [])
+
+
+@pytest.mark.parametrize("kind", ["abort", "pause"])
+async def test_a_stop_reaches_the_loop_after_a_crash_before_it_has_read_its_inbox(db, place, kind):
+    program = """
+        async def main():
+            async with nessi.Agent(Scripted("Done")).run("Two", store=connect().session("chat")) as loop:
+                say("claimed")
+                await asyncio.to_thread(hear)
+                say((await loop.result()).reason)
+        asyncio.run(main())
+    """
+    store = db.session("chat")
+    await store.append([LoopStarted("crashed", nessi.UserMessage("One"))], 0)
+    async with python(program, place) as child:
+        assert await child.line() == "claimed"
+        await getattr(store, kind)(wait=False)
+        child.tell()
+        assert await child.rest() == ["aborted" if kind == "abort" else "paused"]
 
 
 async def test_a_stop_for_a_loop_that_died_unaware_leaves_the_next_loop_alone(db, place):

@@ -57,8 +57,8 @@ class Order(Data, frozen=True):
     loop_id: str | None = None
     steer: Steer | None = None
     answer: Answer | None = None
-    any_loop: bool = False
-    """A stop for whichever loop runs. Its `loop_id` is a guess from the log, and wrong if that loop has crashed."""
+    sent_at: float | None = None
+    """Set on a stop for whichever loop runs. Its `loop_id` is a guess from the log, and wrong after a crash."""
 
 
 _orders = msgspec.json.Decoder(Order)

@@ -5,6 +5,7 @@ A letter is removed only after the log holds what it brought. A crash in between
 """
 
 import asyncio
+import time
 import weakref
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
@@ -38,12 +39,13 @@ class Desk:
         loop_id: str,
         takes_input: bool,
         wanted: asyncio.Future[bool] | None,
+        claimed_at: float,
     ) -> None:
         channel.allow_followers(whole=store.keeps_events)
         self.loop_id = loop_id
         self.takes_input = takes_input
         """False for a compaction, which leaves answers and steering to the conversation's loop."""
-        self._wanted = wanted
+        self._wanted, self._claimed_at = wanted, claimed_at
         self.reading: asyncio.Task[None] | None = None
         self.control, self.channel = control, channel
         self._store, self._journal = store, journal
@@ -175,11 +177,14 @@ class Desk:
             return fits
         if order.kind in ("follow", "unfollow"):
             return self._serve(order)
-        # A letter that is there from the start may be older than this loop's claim.
-        is_mistaken = order.any_loop and self._has_read and order.loop_id == self._crashed_id
+        is_mistaken = order.loop_id == self._crashed_id and self._came_since_claim(order.sent_at)
         if is_meant := is_own or is_mistaken or order.loop_id is None or not self.takes_input:
             self.stop(order.kind)
         return is_meant
+
+    def _came_since_claim(self, sent_at: float | None) -> bool:
+        """A letter that is there from the start may be older. Only then is the sender's clock relied on."""
+        return sent_at is not None and (self._has_read or self._claimed_at <= sent_at <= time.time())
 
     def _serve(self, order: Order) -> bool:
         """A follower's letter stays, so that the next run can tell it if this one dies."""

@@ -74,6 +74,7 @@ class Lifecycle(ABC):
         holder = Holder(self._store.key, control.is_stopping)
         try:
             await holder.acquire()
+            claimed_at = time.time()
             unreadable = await self._open()
             if self.options.get("store") is not None:
                 holder.desk = control.desk = desk = Desk(
@@ -84,6 +85,7 @@ class Lifecycle(ABC):
                     self.loop_id,
                     self.takes_input,
                     self.wanted,
+                    claimed_at,
                 )
             if claimed:
                 resolve(claimed)

@@ -118,7 +118,8 @@ class Sender:
     async def _stop_letter(self, kind: _Stop) -> AsyncIterator[tuple[int, str | None]]:
         """Post one, and give its number and its loop. It names none if the holder has yet to store its input."""
         loop_id = self._only or await self._unended_id()
-        number = await self._post(new_id(), Order(kind, new_id(), loop_id, any_loop=not self._only)) or 0
+        order = Order(kind, new_id(), loop_id, sent_at=None if self._only else time.time())
+        number = await self._post(new_id(), order) or 0
         try:
             yield number, loop_id
         except asyncio.CancelledError:
