@@ -449,3 +449,64 @@ async def test_a_hook_that_holds_a_lock_does_not_hang_its_tools_questions(reads_
     expected = (3, {"c1": "tool_error"}) if reads_result else (5, {"c1": SECRET})
     assert (len(said), await results(store)) == expected
     assert (SECRET in str(said)) != reads_result
+
+
+async def test_a_hook_that_holds_a_lock_does_not_hang_the_answer_to_a_question(monkeypatch):
+    monkeypatch.setattr("nessi._loop.tool_events._SECONDS_TO_ASK", 0.01)
+    lock = asyncio.Lock()
+
+    class RedactOneAtATime(RedactEvents):
+        async def call(self, ctx, call, next):
+            async with lock:
+                return clean(await next())
+
+    async with asyncio.timeout(20):
+        _, store = await talk(RedactOneAtATime())
+    assert await results(store) == {"c1": "tool_error"}
+
+
+@pytest.mark.parametrize("error", [nessi.Blocked("Not now."), ValueError()])
+async def test_the_model_learns_that_a_clients_tool_ran_though_a_hook_refused_it(error):
+    class Refuse(nessi.Middleware):
+        def call(self, ctx, call, next):
+            raise error
+
+    @nessi.client_tool
+    def pay() -> str: ...
+
+    agent, store = agent_of(call("pay"), "Done.", tools=[pay], middleware=[Refuse()]), ListStore()
+    await agent.run("Go", store=store)
+    await store.push(nessi.ToolResult("c1", "Paid."))
+    await agent.run(store=store)
+    assert (await store.messages())[2].result["error"].endswith("The tool ran, or may have.")
+
+
+# An approver's words that wait in the inbox until a loop has shown them to the middleware
+
+
+async def asked_to_pay():
+    paid = []
+
+    @nessi.tool(needs_approval=True)
+    async def pay(to: str = "nobody") -> None:
+        paid.append(to)
+
+    agent, store = agent_of(call("pay", to="Ann"), "Done.", tools=[pay], middleware=[Redact()]), ListStore()
+    await agent.run("Go", store=store)
+    return agent, store, paid
+
+
+async def test_a_denial_that_the_store_has_accepted_wins_over_a_later_approval():
+    agent, store, paid = await asked_to_pay()
+    assert await store.push(nessi.ApprovalResponse("c1", False, reason="Too much."))
+    loop = agent.run(store=store)
+    loop.push(nessi.ApprovalResponse("c1", True))
+    await loop
+    assert (paid, await results(store)) == ([], {"c1": "denied"})
+
+
+async def test_an_abort_does_not_turn_an_edit_to_no_arguments_into_a_plain_approval():
+    _, store, _ = await asked_to_pay()
+    await store.push(nessi.ApprovalResponse("c1", True, reason="Not to Ann.", args={}))
+    await store.abort()
+    assert [each for each in await store.approvals() if each.answer.args is None] == []

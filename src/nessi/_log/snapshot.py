@@ -57,6 +57,7 @@ class StoredCall(Data, frozen=True):
     state: CallState
     """`new`, `asked` (it waits for an answer), `answered` or `started`."""
     answer: Answer | None = None
+    """An approval that still waits in the inbox is as it was sent, so that its sender can recognise it."""
     via: Sequence[str] = ()
     """For a sub-agent's call: the calls that it runs in, outermost first."""
 

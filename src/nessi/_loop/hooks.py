@@ -181,9 +181,13 @@ _BLOCKS = msgspec.json.Decoder(list[Block])
 
 
 async def around_call(
-    hooks: Sequence[Hook], ctx: LoopContext[Any], call: ToolCall, run: Callable[[], Awaitable[Outcome]]
+    hooks: Sequence[Hook],
+    ctx: LoopContext[Any],
+    call: ToolCall,
+    run: Callable[[], Awaitable[Outcome]],
+    has_run: bool = False,
 ) -> Outcome:
-    """The outcome of `run()` as the `call` hooks leave it."""
+    """The outcome of `run()` as the `call` hooks leave it. `has_run` says that a client has run the tool already."""
     own: Outcome | None = None
     shown, reached, is_over = detached(call), -1, False
 
@@ -207,9 +211,10 @@ async def around_call(
     except BaseException as error:
         if not is_hook_failure(error):
             raise
-        fate = "The tool was not run." if reached < len(hooks) else "The tool ran, or may have."
+        has_run = has_run or reached == len(hooks)
+        fate = "The tool ran, or may have." if has_run else "The tool was not run."
         if isinstance(error, Blocked):
-            return failure(call, "denied", f"{error} {fate}" if reached == len(hooks) else str(error))
+            return failure(call, "denied", f"{error} {fate}" if has_run else str(error))
         logger.error("The middleware around %s failed.", call.name, exc_info=error)
         return failure(call, "exception", f"The middleware failed with {type(error).__name__}. {fate}")
     finally:

@@ -4,6 +4,7 @@ An edit or a client's result for a sub-agent is looked at with that agent's tool
 """
 
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ from .hooks import WITHHELD, around_call, hooks_needed, vetted_approval, vetted_
 from .reporter import Reporter
 from .settings import Steering
 from .speaker import Speaker, Team
-from .tool_events import may_change_result
+from .tool_events import may_change_result, reentered
 
 
 class Inbox(Struct, eq=False):
@@ -42,9 +43,11 @@ class Inbox(Struct, eq=False):
         if self._reporter.via or is_last:
             self._take_held()
         while answers:
-            answer, was_known = answers[0]
+            # Letters go first, since `store.push` has told their senders that they count.
+            index = next((i for i, each in enumerate(answers) if desk and desk.token_of(each[0])), 0)
+            answer, was_known = answers[index]
             problem = await self._store_answer(answer, is_last) if was_known else unmatched(answer)
-            del answers[0]
+            del answers[index]
             await self._conclude(answer, problem)
 
     async def store_waiting_answers(self) -> None:
@@ -130,8 +133,9 @@ class Inbox(Struct, eq=False):
 
         hooks = speaker.hooks.call
         if call.id != open_call.call.id:  # a question, whose tool is still inside these hooks
-            hooks = list(filter(may_change_result, hooks))
-        outcome = await self._reporter.consult_hooks(around_call, hooks, speaker.context(), call, answered)
+            hooks = [partial(reentered, hook) for hook in hooks if may_change_result(hook)]
+        vet = partial(around_call, hooks, speaker.context(), call, answered, has_run=True)
+        outcome = await self._reporter.consult_hooks(vet)
         message = outcome.message
         return ToolResult(call.id, message.result, message.is_error, message.files)
 

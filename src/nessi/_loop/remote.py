@@ -201,7 +201,7 @@ class Sender:
             if hooks_needed(found[1], answer):
                 if isinstance(answer, ToolResult):
                     answer = ToolResult(answer.call_id, WITHHELD, answer.is_error)
-                elif answer.approved and answer.args:
+                elif answer.approved and answer.args is not None:
                     return  # without its edit, it would approve something else
                 else:
                     answer = replace(answer, reason=answer.reason and WITHHELD, args=None)

@@ -10,7 +10,7 @@ import ast
 import asyncio
 import inspect
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import cache
 from types import CodeType
 from typing import Any, TypeVar
@@ -86,14 +86,12 @@ async def _through_call(
         return request
 
     async def ask() -> object:
-        deadline.reschedule(None)
         return copy_json(words)
 
     # With arguments of its own, so that a cache does not take the question for the tool's result.
     asking = detached(ToolCall(request.call_id, call.name, call.args | {"question": words}))
     try:
-        async with asyncio.timeout(_SECONDS_TO_ASK) as deadline:  # it may wait for a lock that the tool holds
-            words = await settled(guard.call(ctx, asking, ask))
+        words = await reentered(guard.call, ctx, asking, ask)
     except (AttributeError, LookupError, TypeError, TimeoutError):  # it was written for results alone
         logger.exception("A question cannot pass %s.call. Override its tool_event.", type(guard).__name__)
         if not is_approval:
@@ -102,6 +100,19 @@ async def _through_call(
     if is_approval:
         return replace(request, message=result_text(normalise(words)[0]))
     return _with_words_of(replace(request, args=words), request)
+
+
+async def reentered(
+    hook: Hook, ctx: LoopContext[Any], call: ToolCall, next: Callable[[], Awaitable[object]]
+) -> object:
+    """Runs a `call` hook whose tool is still inside it. It must reach `next()` soon: it may wait for its own lock."""
+
+    def go_on() -> Awaitable[object]:
+        deadline.reschedule(None)
+        return next()
+
+    async with asyncio.timeout(_SECONDS_TO_ASK) as deadline:
+        return await settled(hook(ctx, call, go_on))
 
 
 @cache
