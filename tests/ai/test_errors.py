@@ -305,3 +305,11 @@ async def test_ones_own_server_gets_no_key_from_the_environment(name, monkeypatc
     async with Server(document(error("No"), 400)) as server:
         await failure_of(ai.provider(f"{name}:m", base_url=server.url))
     assert "authorization" not in server.requests[0].headers
+
+
+@pytest.mark.parametrize("body", [b"404 page not found\n", b'{"detail":"Not Found"}', b""])
+def test_a_404_that_names_nothing_points_to_the_base_url(body):
+    error = ai.vendor_error(body, 404)
+    assert error.reason == "not_found"
+    assert "check base_url for a missing or extra /v1" in error.message
+    assert "base_url" not in ai.vendor_error(b'{"error":"model \'m\' not found"}', 404).message

@@ -178,6 +178,8 @@ _CODE_STATUSES = {
     "invalid|validation|bad_?request|content_filter|policy|image": 400,
 }
 
+# Ollama: "404 page not found"; llama.cpp: "File Not Found"; vLLM: "Not Found"
+_NO_ROUTE = r"(?i)(404 )?(page |file )?not found\.?|an empty body"
 _HTML = "an HTML page instead of JSON"
 
 
@@ -209,6 +211,8 @@ def vendor_error(body: bytes, status: int | None = None, retry_after: float | No
     reason = _reason(stated or implied, evidence)
     if reason == "unsupported_file":
         message += " (the model cannot read this kind of file)"  # some servers do not even mention a file
+    if status == 404 and re.fullmatch(_NO_ROUTE, message):
+        message += " (the server has no such path; check base_url for a missing or extra /v1)"
     if isinstance(parameter := fields.get("param"), str) and parameter not in message:
         message += f" (parameter {parameter[:100]})"
     delay = re.search(r'"retryDelay":\s*"([0-9]+(\.[0-9]+)?)s"', text)  # Gemini
