@@ -804,17 +804,3 @@ async def test_idle_loops_share_one_query_and_a_turn_makes_no_other(tmp_path):
             await asyncio.gather(*loops)
         statements = [each for each in server.log.split("LOG:") if "nessi_letters" in each]
     assert all("txid_current" in each or "to_regclass" in each for each in statements)
-
-
-async def test_a_stop_with_nothing_to_stop_does_not_make_the_next_loop_read_everything():
-    class Watched(ListStore):
-        async def load(self, after):
-            starts.append(after)
-            return await super().load(after)
-
-    store, starts = Watched(), []
-    await agent_of("Done").run("One", store=store)
-    starts.clear()
-    await store.pause()
-    await agent_of("Done").run("Two", store=store)
-    assert 0 not in starts

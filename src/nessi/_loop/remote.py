@@ -52,7 +52,7 @@ class Sender:
 
     def __exit__(self, *exception: object) -> None:
         """The conversation's next loop can start from the fold that was read here."""
-        if self._journal.conversation.length and not holder_of(self._store.key):
+        if not holder_of(self._store.key):
             self._journal.leave_for_next_loop()
 
     async def steer(self, text: str, id: str | None) -> None:
