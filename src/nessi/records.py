@@ -72,6 +72,8 @@ class LoopStarted(_Record, tag="loop_started"):
     input: UserMessage | None = None
     middleware: int = 0
     """How many `input` hooks its steering must pass."""
+    has_deps: bool = False
+    """It was given `deps`, which are not stored."""
 
 
 class LeftOut(Struct, frozen=True):

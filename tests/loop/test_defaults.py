@@ -72,6 +72,28 @@ async def test_another_agent_cannot_take_up_an_approval(name, has_tool):
     assert ((await loop).text, paid) == ("Done.", [[5]])
 
 
+@pytest.mark.parametrize("is_delegated", [False, True])
+async def test_an_approval_is_not_spent_by_a_resume_that_forgets_its_deps(is_delegated):
+    @nessi.tool(needs_approval=True)
+    def pay(euros: int, ctx: nessi.ToolContext) -> None:
+        ctx.deps.append(euros)
+
+    paid, store = [], nessi.MemoryStore()
+    agent = agent_of(call("pay", euros=5), "Done.", tools=[pay], agent_id="billing")
+    if is_delegated:
+        agent = agent_of(call("billing", task="Pay."), "Done.", tools=[agent.as_tool()])
+    [request] = (await agent.run("Pay.", store=store, deps=paid)).pending
+    assert await store.push(nessi.ApprovalResponse(request.call_id, True))
+    with pytest.raises(ValueError, match="started with deps"):
+        await agent.run(store=store)
+    assert ((await agent.run(store=store, deps=paid)).text, paid) == ("Done.", [5])
+
+
+async def test_steering_a_conversation_that_has_no_loop_says_so():
+    with pytest.raises(RuntimeError, match="has no loop"):
+        await nessi.MemoryStore().steer("Hello?")
+
+
 async def test_an_approval_inside_a_tool_cannot_vanish():
     pay, paid = paying()
     inner = agent_of(["I will pay.", call("pay", euros=[5])], tools=[pay])

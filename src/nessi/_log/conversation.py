@@ -336,6 +336,7 @@ class Conversation(Struct, eq=False):
         if self.last_record and record.writer != self.last_record.writer:
             self._running.clear()
         loop = self.next_loop(record.loop_id, record.input, record.middleware)
+        loop.has_deps = record.has_deps
         self.loops[loop.id] = loop
         self.lineage.append(loop)
         if record.input:

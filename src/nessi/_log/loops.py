@@ -47,6 +47,7 @@ class LoopState(Struct, eq=False):
     """How many `input` hooks its steering must pass."""
     position: int | None = None
     """Where its first record is in the log. None if it began with calls open, where no checkpoint can end."""
+    has_deps: bool = False
     turns: list[Turn] = []
     turn_count: int = 0
     """What `max_turns` limits: the turns that did not fail, since the input or the last steering."""

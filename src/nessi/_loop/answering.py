@@ -40,6 +40,11 @@ class Answering(Lifecycle):
                 self._refuse_other_input(known, self.input)
             if known is conversation.latest:
                 self._refuse_anothers_calls(conversation)
+                if known.has_deps and conversation.open_calls and "deps" not in self.options:
+                    # The call would start and fail, and its approval would be used up.
+                    raise ValueError(
+                        "This loop was started with deps, which are not stored. Pass them again."
+                    )
         elif self.input is None:
             if not conversation.messages:
                 raise ValueError("There is nothing to resume in this conversation. Pass some input.")
@@ -146,7 +151,8 @@ class Answering(Lifecycle):
         if self.input:
             records[:0] = closing_records(conversation)
         hooks = max(len(each.hooks.input) for each in (self.agent, *self.agent.members.values()))
-        await self.journal.write(*records, LoopStarted(self.loop_id, self.input, hooks))
+        has_deps = self.options.get("deps") is not None
+        await self.journal.write(*records, LoopStarted(self.loop_id, self.input, hooks, has_deps))
         for answer in filter(conversation.request_for, unseen):  # for a sub-agent that this loop takes over
             self.control.push(answer)
         if desk and not self._outer:

@@ -159,13 +159,14 @@ class _Bell:
 class _Reader:
     """A class, not a generator, so that dropping it stops the loop at once and not in some later task."""
 
-    __slots__ = ("_bell", "_channel", "_events", "_loop")
+    __slots__ = ("_bell", "_channel", "_event_loop", "_events", "_loop")
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._channel = loop._life.channel
         self._events: Iterator[Event] = iter(())
         self._bell = _Bell()
+        self._event_loop = asyncio.get_running_loop()
 
     def __aiter__(self) -> Self:
         return self
@@ -182,7 +183,7 @@ class _Reader:
                 self._loop._raise_if_refused()
                 raise StopAsyncIteration
             try:
-                self._bell.future = asyncio.Future()
+                self._bell.future = asyncio.Future(loop=self._event_loop)
                 await self._bell.future
             except asyncio.CancelledError:
                 await self.aclose()

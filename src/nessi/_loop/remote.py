@@ -34,6 +34,7 @@ from .input import checked_answer
 _Stop: TypeAlias = Literal["pause", "abort"]
 
 _MOMENT = 1  # seconds in which a live loop elsewhere has surely made its next step
+_NO_LOOP = "This conversation has no loop. Check its id, or send the message as the input of a new one."
 _ENDED = "This loop has ended. Send the message as the input of a new one."
 
 
@@ -148,7 +149,7 @@ class Sender:
             if not may_have_resumed:
                 break
             await asyncio.sleep(pause)  # a loop has the claim, and may be about to store its input
-        raise RuntimeError(_ENDED)
+        raise RuntimeError(_ENDED if latest else _NO_LOOP)
 
     async def _will_be_taken(self, number: int, loop_id: str) -> bool:
         """Whether the loop will still see the letter that was just posted, or has ended too soon for that."""

@@ -27,6 +27,8 @@ Memo: TypeAlias = dict[object, Any]
 """Where providers keep their work on a conversation's old messages."""
 
 # Weak, since cancelled timers and idle connections keep a copy of the context long after the request.
+_FLUSHES_TO_JOIN = 24
+
 _current: ContextVar[Callable[[], "Outlet | None"]] = ContextVar("outlet", default=lambda: None)
 
 
@@ -63,7 +65,7 @@ class Outlet:
         self._reply: Reply | None = None
         self._rates: Rates | None = None
         self._is_counted = True
-        self._attempts = 0
+        self._attempts = self._flushes = 0
 
     # What providers call
 
@@ -77,7 +79,8 @@ class Outlet:
     async def flush(self) -> None:
         """Pass on the events so far, and wait for a reader that has fallen behind."""
         events = self.take()
-        if self._reply:
+        self._flushes += 1
+        if not self._flushes % _FLUSHES_TO_JOIN and self._reply:
             self._reply.join_deltas()
         if self._deliver and events and (waiting := self._deliver(events)):
             await waiting

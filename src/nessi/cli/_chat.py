@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from typing import cast
+from typing import Any, cast
 
 import click
 
@@ -54,7 +54,10 @@ class Chat:
             if isinstance(call.answer, nessi.ApprovalResponse):
                 self.terminal.note(visible(_words.verdict(call.name, call.answer)), "yellow")
         with mistakes():  # such as another agent than the one whose call is open
-            return self._run(self.agent.run(store=self.store, deps=self.deps))
+            deps: Any = (
+                {} if self.deps is None else {"deps": self.deps}
+            )  # so that a loop which had some says so
+            return self._run(self.agent.run(store=self.store, **deps))
 
     def _require_tools(self, snapshot: nessi.Snapshot) -> None:
         """Without its tool, a call that waits for a person or has their answer would be closed as a failure."""

@@ -230,14 +230,13 @@ class Response:
         self._response = response
         self._content = response.content
         self._timeouts = timeouts
-        self._loop = asyncio.get_running_loop()
         self._waiting_since: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._received = 0
 
     async def read(self) -> bytes:
         """What has arrived since the last read; empty at the end."""
-        self._waiting_since = started = self._loop.time()
+        self._waiting_since = started = time.monotonic()
         if self._timer is None and not self._content.is_eof():
             self._check_time()
         try:
@@ -246,7 +245,7 @@ class Response:
             problem = _describe(error)
         else:
             self._waiting_since = None
-            self.without_output += self._loop.time() - started
+            self.without_output += time.monotonic() - started
             self._received += len(chunk)
             if self._received > RESPONSE_BYTES:
                 raise too_large("the response", RESPONSE_BYTES)
@@ -312,7 +311,7 @@ class Response:
         self._timer = None
         if self._waiting_since is None:
             return
-        waited = self._loop.time() - self._waiting_since
+        waited = time.monotonic() - self._waiting_since
         silence, progress = self._timeouts.silence, self._timeouts.progress
         silence_left = float("inf") if silence is None else silence - waited
         progress_left = float("inf") if progress is None else progress - waited - self.without_output
@@ -321,7 +320,8 @@ class Response:
         elif progress_left <= 0:
             self._content.set_exception(_timeout("progress", "no output from the model", progress))
         else:
-            self._timer = self._loop.call_later(min(silence_left, progress_left, 3600), self._check_time)
+            seconds = min(silence_left, progress_left, 3600)
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._check_time)
 
 
 def _timeout(

@@ -48,7 +48,6 @@ from .arguments import as_meant, parse_arguments
 from .fragments import readings
 from .think_tags import ThinkTags
 
-_DELTAS_TO_JOIN = 24
 _CHANGED = "conflicting_fragments"
 _WHOLE = ("vendor", "file")  # the kinds that have no deltas
 
@@ -316,7 +315,7 @@ class Reply:
     def join_deltas(self) -> None:
         """As a string of its own, a delta takes ten times the room of its text. A call's fragments stay apart."""
         draft = self.current
-        if draft and len(draft.parts) - draft.joined >= _DELTAS_TO_JOIN and draft.kind != "tool_call":
+        if draft and len(draft.parts) > draft.joined and draft.kind != "tool_call":
             draft.parts[draft.joined :] = ["".join(draft.parts[draft.joined :])]
             draft.joined += 1
 
