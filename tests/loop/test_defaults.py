@@ -89,11 +89,6 @@ async def test_an_approval_is_not_spent_by_a_resume_that_forgets_its_deps(is_del
     assert ((await agent.run(store=store, deps=paid)).text, paid) == ("Done.", [5])
 
 
-async def test_steering_a_conversation_that_has_no_loop_says_so():
-    with pytest.raises(RuntimeError, match="has no loop"):
-        await nessi.MemoryStore().steer("Hello?")
-
-
 async def test_an_approval_inside_a_tool_cannot_vanish():
     pay, paid = paying()
     inner = agent_of(["I will pay.", call("pay", euros=[5])], tools=[pay])

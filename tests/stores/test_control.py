@@ -126,8 +126,8 @@ async def test_steering_reaches_the_next_request_once_for_each_id(store):
 
 
 async def test_without_a_loop_there_is_nothing_to_control(store):
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="has ended"):
+    for cause in ("has no loop", "has ended"):
+        with pytest.raises(RuntimeError, match=cause):
             await store.steer("Hello?")
         assert not await store.push(ApprovalResponse("c1", True))
         before = await logged(store)
