@@ -49,15 +49,9 @@ def check_arguments(tool: AnyTool, call: ToolCall) -> dict[str, Any] | Outcome:
     except ToolError as error:
         return crashed(call, error)
     except (Exception, SystemExit) as error:
-        from pydantic import ValidationError
+        from .signature import Signature
 
-        from .adapters import explain
-
-        if isinstance(error, ValidationError):
-            problems = explain(error)
-        else:
-            logger.exception("Checking the arguments of %s failed.", call.name)
-            problems = f"checking them raised {type(error).__name__}. The call was not run."
+        problems = Signature.explain(error, call.name)
     return failure(call, "invalid_arguments", f"Invalid arguments: {problems}")
 
 

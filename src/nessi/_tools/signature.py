@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
 from .._base.callbacks import layers, resolve_hints, unresolved_signature
 from .._base.json import encode, scrub
 from .._context import LoopContext, ToolContext
+from .._errors import logger
 from .docstrings import read_docstring
 
 if TYPE_CHECKING:
@@ -83,6 +84,18 @@ class Signature:
         if self._plain is not None and (taken := _taken_as_they_are(self._plain, args)) is not None:
             return taken
         return self._arguments.validate_json(encode(args))  # as JSON, so that strict types work
+
+    @staticmethod
+    def explain(error: BaseException, tool_name: str) -> str:
+        """Why `validate` raised this, in words that hold no secret. A validator's crash is logged."""
+        from pydantic import ValidationError
+
+        from .adapters import explain
+
+        if isinstance(error, ValidationError):
+            return explain(error)
+        logger.error("Checking the arguments of %s failed.", tool_name, exc_info=error)
+        return f"checking them raised {type(error).__name__}. The call was not run."
 
     @cached_property
     def output(self) -> "TypeAdapter[Any] | None":

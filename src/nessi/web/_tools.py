@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from pydantic import PydanticUserError, ValidationError
+from pydantic import PydanticUserError
 
 from nessi import Agent, Tool, ToolError
 
@@ -38,12 +38,11 @@ def described(tool: Tool[..., Any]) -> dict[str, object]:
 
 def problems_with(tool: Tool[..., Any], args: dict[str, Any]) -> str | None:
     """What the function's own validators say. The store checks only the JSON Schema."""
-    try:
-        if tool.signature:
-            tool.signature.validate(args)
-    except ValidationError as error:
-        text = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:10])
-        return text.replace("Missing required keyword only argument", "Field required")
-    except ToolError as error:
-        return str(error)
+    if signature := tool.signature:
+        try:
+            signature.validate(args)
+        except ToolError as error:
+            return str(error)
+        except Exception as error:
+            return signature.explain(error, tool.name)
     return None
