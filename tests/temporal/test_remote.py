@@ -474,6 +474,21 @@ async def test_an_answer_is_never_kept_for_a_later_call(serve, name, db):
     assert (end.reason, await results(db.session(name)), accepted) == ("paused", {"c1": "waited"}, False)
 
 
+async def test_an_answer_that_waits_for_middleware_may_be_repeated_but_not_changed(serve, name, db):
+    class Plain(nessi.Middleware):
+        def input(self, ctx, message):
+            return message
+
+    agent = await serve(agent_of(call("pay"), "Done", tools=[pay], middleware=[Plain()]))
+    loop = await agent.start("Hi", session=name)
+    await loop
+    answer = nessi.ApprovalResponse("c1", True, "Fine.")
+    assert await db.session(name).push(answer)
+    assert not await loop.push(nessi.ApprovalResponse("c1", True, "Other words."))
+    assert await loop.push(answer)
+    assert (await loop).text == "Done"
+
+
 async def test_steering_under_an_id_that_was_rewound_is_not_lost(serve, name, db):
     local = agent_of("Done", call("pay"), tools=[pay])
     first = await local.run("Hi", store=db.session(name), steering=lambda ctx: nessi.Steer("Quickly", "s1"))

@@ -20,6 +20,8 @@ from .._events import Answer, ApprovalResponse, ToolActionRequest, ToolResult
 from ..ai import ToolCall, ToolResultMessage
 from ..records import Answered, Asked, CallStarted
 
+WITHHELD = "[withheld]"
+
 CallState: TypeAlias = Literal["new", "asked", "answered", "started"]
 
 _MOVES: dict[tuple[CallState, type], CallState] = {
@@ -96,3 +98,18 @@ class OpenCall(Struct, eq=False):
                     return request.kind == "approval"  # a running tool's question has nothing to edit
                 return is_result == (request.kind == "client_tool")
         return self.state == "new" and answer.call_id == self.call.id and is_result == tool_is_client
+
+
+def hooks_needed(open_call: OpenCall, answer: Answer) -> int:
+    """How many hooks must see this answer before it is stored, as noted when it was asked for."""
+    if isinstance(answer, ApprovalResponse) and not (answer.reason or answer.args):
+        return 0
+    asked = open_call.asked.values()
+    return max((each.middleware for each in asked if each.request.call_id == answer.call_id), default=0)
+
+
+def withheld(answer: ApprovalResponse) -> ApprovalResponse | None:
+    """What may be stored or shown of an answer that middleware has not seen."""
+    if answer.approved and answer.args is not None:
+        return None  # without its edit, it would approve something else
+    return replace(answer, reason=answer.reason and WITHHELD, args=None)

@@ -12,7 +12,7 @@ from .._base.json import Data, copy_json
 from .._events import Answer, ApprovalResponse, EndReason, LoopEnd, Steer, ToolActionRequest
 from ..ai import Issue, Message
 from ..ai._for_loops import Scope
-from .calls import CallState
+from .calls import CallState, OpenCall, hooks_needed, withheld
 from .conversation import Approval, Conversation
 from .loops import cause_of
 from .mailbox import Order
@@ -57,7 +57,7 @@ class StoredCall(Data, frozen=True):
     state: CallState
     """`new`, `asked` (it waits for an answer), `answered` or `started`."""
     answer: Answer | None = None
-    """An approval that still waits in the inbox is as it was sent, so that its sender can recognise it."""
+    """Until middleware has seen it, a reason reads `[withheld]`, and an edit or a client's result is None."""
     via: Sequence[str] = ()
     """For a sub-agent's call: the calls that it runs in, outermost first."""
 
@@ -131,6 +131,11 @@ class Snapshot:
         return [each for each in sent if each.id not in self._conversation.steering_ids]
 
     @cached_property
+    def answers(self) -> list[Answer]:
+        """The answers that wait in the inbox, as they were sent. Middleware has not seen them yet."""
+        return list(map(detached, self._answers.values()))
+
+    @cached_property
     def calls(self) -> list[StoredCall]:
         """The calls that have no result yet, also those of sub-agents."""
         return [
@@ -140,7 +145,7 @@ class Snapshot:
                     each.call.name,
                     each.call.args,
                     "answered" if each.state == "asked" and each.call.id in self._answers else each.state,
-                    each.answer or _approval(self._answers.get(each.call.id)),
+                    each.answer or _shown(each, self._answers.get(each.call.id)),
                     [id for id, _ in path] or (),
                 )
             )
@@ -182,6 +187,7 @@ class Snapshot:
         return replace(end, pending=self.pending) if end.pending else end
 
 
-def _approval(answer: Answer | None) -> ApprovalResponse | None:
-    """A client's result is shown only once middleware has seen it."""
-    return answer if isinstance(answer, ApprovalResponse) else None
+def _shown(call: OpenCall, waiting: Answer | None) -> ApprovalResponse | None:
+    if not isinstance(waiting, ApprovalResponse):
+        return None
+    return withheld(waiting) if hooks_needed(call, waiting) else waiting

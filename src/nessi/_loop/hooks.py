@@ -15,8 +15,8 @@ from .._base.ids import new_id
 from .._base.json import copy_json, decode, encode
 from .._context import LoopContext
 from .._errors import Blocked, ToolError, logger
-from .._events import Answer, ApprovalResponse
-from .._log.calls import OpenCall
+from .._events import ApprovalResponse
+from .._log.calls import WITHHELD
 from .._middleware import Middleware
 from .._tools.invoke import crashed
 from .._tools.results import Outcome, failure
@@ -35,7 +35,6 @@ from .input import checked_input
 
 T = TypeVar("T")
 R = TypeVar("R")
-WITHHELD = "[withheld]"
 _GRACE_SECONDS = 5
 Hook: TypeAlias = Callable[..., Any]
 
@@ -105,14 +104,6 @@ async def passed_through(hooks: Sequence[Hook], ctx: LoopContext[Any], value: T)
 
 async def vetted_input(hooks: Hooks, ctx: LoopContext[Any], message: UserMessage) -> UserMessage:
     return checked_input(await passed_through(hooks.input, ctx, detached(message)))
-
-
-def hooks_needed(open_call: OpenCall, answer: Answer) -> int:
-    """How many hooks must see this answer before it is stored, as noted when it was asked for."""
-    if isinstance(answer, ApprovalResponse) and not (answer.reason or answer.args):
-        return 0
-    asked = open_call.asked.values()
-    return max((each.middleware for each in asked if each.request.call_id == answer.call_id), default=0)
 
 
 async def vetted_approval(

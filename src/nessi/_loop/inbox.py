@@ -13,7 +13,7 @@ from .._base.callbacks import settled
 from .._base.json import scrub
 from .._context import LoopContext
 from .._events import Answer, Steer, SteerApplied, ToolResult
-from .._log.calls import OpenCall
+from .._log.calls import WITHHELD, OpenCall, hooks_needed
 from .._log.conversation import Conversation, nested
 from .._log.journal import CallEnded, Journal
 from .._tools.invoke import check_arguments
@@ -21,7 +21,7 @@ from .._tools.results import Outcome, abandoned
 from ..ai import Issue, ToolCall, ToolResultMessage, UserMessage
 from ..records import Answered, CallFinished, Steered
 from .control import Control, Refused
-from .hooks import WITHHELD, around_call, hooks_needed, vetted_approval, vetted_input, within_grace
+from .hooks import around_call, vetted_approval, vetted_input, within_grace
 from .reporter import Reporter
 from .settings import Steering
 from .speaker import Speaker, Team

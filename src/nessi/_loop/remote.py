@@ -12,13 +12,11 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Literal, Self, TypeAlias
 
-from msgspec.structs import replace
-
 from .._base.ids import new_id
 from .._base.json import encode, scrub
 from .._errors import SessionBusy, StoreConflict
 from .._events import Answer, ApprovalResponse, Steer, ToolResult
-from .._log.calls import OpenCall
+from .._log.calls import WITHHELD, OpenCall, hooks_needed, withheld
 from .._log.claims import holder_of
 from .._log.conversation import Conversation, innermost, nested
 from .._log.journal import Journal
@@ -27,7 +25,6 @@ from .._log.mailbox import INBOX, LocalMailbox, Mailbox, Order, answer_id, order
 from .._log.store import Store
 from ..records import Answered, LoopEnded
 from .desk import Desk, serving
-from .hooks import WITHHELD, hooks_needed
 from .inbox import closing_records
 from .input import checked_answer
 
@@ -202,10 +199,8 @@ class Sender:
             if hooks_needed(found[1], answer):
                 if isinstance(answer, ToolResult):
                     answer = ToolResult(answer.call_id, WITHHELD, answer.is_error)
-                elif answer.approved and answer.args is not None:
-                    return  # without its edit, it would approve something else
-                else:
-                    answer = replace(answer, reason=answer.reason and WITHHELD, args=None)
+                elif not (answer := withheld(answer)):
+                    return
             # Any record makes a loop count as running, so its end is repeated.
             was = conversation.latest.reason if conversation.latest else None
             ends = [LoopEnded("cancelled" if was == "aborted" else was)] if was else []

@@ -23,10 +23,11 @@ from .._base.json import copy_json
 from .._context import LoopContext
 from .._errors import Blocked, ToolError, logger
 from .._events import ToolActionRequest, ToolProgress
+from .._log.calls import WITHHELD
 from .._middleware import Middleware
 from .._tools.values import normalise
 from ..ai import ToolCall, result_text
-from .hooks import WITHHELD, Hook, is_hook_failure, overrides, passed_through
+from .hooks import Hook, is_hook_failure, overrides, passed_through
 
 E = TypeVar("E", ToolProgress, ToolActionRequest)
 _SECONDS_TO_ASK = 5

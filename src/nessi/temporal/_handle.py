@@ -64,7 +64,7 @@ class RemoteLoop:
             return await self._direct(add) or is_taken
         # An earlier push may have stored the answer, and raised before it told Temporal.
         if call and call.state == "answered":
-            return call.answer in (None, answer) and await self._direct(add)
+            return answer in (call.answer, *stored.answers) and await self._direct(add)
         if stored.calls and not stored.pending and (await self._ticket()).state in ("open", "waiting"):
             await self._direct(add)  # the same, for the answer to a running tool's question
         return False

@@ -175,7 +175,7 @@ def _approvals(run: ui.RunAgentInput, stored: Snapshot) -> list[Answer]:
         elif entry.status != "cancelled":
             late.append(answer)
     if late:
-        given = [*(each.answer for each in stored.approvals), *(each.answer for each in stored.calls)]
+        given = [*(each.answer for each in stored.approvals), *stored.answers]
         unsigned = [replace(each, by=None) for each in given if isinstance(each, ApprovalResponse)]
         if any(answer not in unsigned for answer in late):
             raise HTTPException(
