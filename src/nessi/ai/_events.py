@@ -63,7 +63,8 @@ class BlockStart(BaseEvent, frozen=True, tag="block_start"):
     name: str | None = None
 
 
-class BlockDelta(BaseEvent, frozen=True, tag="block_delta"):
+# It holds only text and numbers, and a stream of them need not wake the garbage collector.
+class BlockDelta(BaseEvent, frozen=True, tag="block_delta", gc=False):
     """More of a block: a piece of text, of thinking, or of the JSON of a call's arguments."""
 
     type: ClassVar[Literal["block_delta"]] = "block_delta"
