@@ -28,9 +28,9 @@ from .service import Timeouts
 
 _ERROR_BODY_SECONDS = 10
 
-# asyncio allocates 256 KB for each read. glibc maps that from the kernel every time, at three system calls a read,
-# until the process has once freed a larger block; see M_MMAP_THRESHOLD in mallopt(3).
-bytes(512 * 1024)
+# asyncio allocates 256 KB for each read, and a long history is as large. glibc gets such blocks from the kernel anew
+# each time, until the process has once freed a larger one; see M_MMAP_THRESHOLD in mallopt(3).
+bytes(2 * 1024 * 1024)
 
 _sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
 _on_reused_connection = ContextVar("on_reused_connection", default=False)
