@@ -52,6 +52,13 @@ def test_a_redactor_whose_method_is_misspelt_is_refused():
         nessi.Agent(Scripted(), middleware=[Redact()])
 
 
+async def test_a_middleware_that_has_no_methods_yet_changes_nothing():
+    class Later(nessi.Middleware):
+        pass
+
+    assert (await nessi.Agent(Scripted("Hello."), middleware=[Later()]).run("Hi")).text == "Hello."
+
+
 async def test_a_missing_argument_is_not_explained_in_pythons_terms():
     end = await nessi.Agent(Scripted(Scripted.call("restart"), "Sorry."), tools=[restart]).run("Go.")
     assert end.aggregate.issues[0].message == "Invalid arguments: service: Field required"

@@ -65,7 +65,8 @@ def overrides(middleware: Middleware[Any], name: str) -> bool:
 def require_a_hook(middleware: Middleware[Any]) -> None:
     """A redactor whose method is misspelt would let everything through."""
     names = ("input", "request", "reply", "call", "tool_event")
-    if type(middleware) is not Middleware and not any(overrides(middleware, name) for name in names):
+    has_own_names = any(not (name.startswith("_") or name in names) for name in dir(type(middleware)))
+    if has_own_names and not any(overrides(middleware, name) for name in names):
         raise TypeError(
             f"The middleware {type(middleware).__name__} would do nothing. "
             f"Override one of these methods: {', '.join(names)}."
