@@ -64,6 +64,10 @@ class _Worker:
         threading.Thread(target=self._watch, args=[settings], name="nessi-local", daemon=True).start()
         atexit.register(self._end_at_exit)
 
+    @property
+    def is_alive(self) -> bool:
+        return not self.ended and self._process.poll() is None
+
     def end(self) -> None:
         if not self.ended:  # a second signal would cut its cleaning up short
             self.ended = True
@@ -92,6 +96,7 @@ class _Worker:
                     self.endpoint.set_result(outcome)
                 else:
                     failure = outcome
+            self.ended = True  # before the wait for its status, so that no request is sent to it meanwhile
         self.ended = True
         atexit.unregister(self._end_at_exit)
         if not self.endpoint.done():
@@ -111,7 +116,7 @@ async def serve(settings: Settings) -> Endpoint:
     key = os.getpid(), settings  # a forked process has its parent's table, but not the threads behind it
     with _lock:
         worker = _workers.get(key)
-        if worker is None or worker.ended:
+        if worker is None or not worker.is_alive:
             worker = _workers[key] = _Worker(settings)
         worker.waiting += 1
     try:
