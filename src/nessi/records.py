@@ -46,7 +46,7 @@ __all__ = [
 ]
 
 
-class _Record(Struct, kw_only=True, rename="camel", omit_defaults=True):
+class _Record(Struct, kw_only=True, gc=False, rename="camel", omit_defaults=True):
     v: int = field(default_factory=lambda: 1)
     """The lowest format that can read it."""
     at: float = 0

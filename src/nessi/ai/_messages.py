@@ -14,11 +14,11 @@ from .._base.limits import FILE_BYTES, MB
 
 StopReason: TypeAlias = Literal["stop", "tool_use", "max_tokens", "interrupted", "error"]
 """Why a reply ended. `"interrupted"` means that your side stopped it, and `"error"` includes refusals."""
-UNFINISHED = ("interrupted", "error")
+UNFINISHED = frozenset({"interrupted", "error"})
 """The stop reasons of a reply that did not reach its end."""
 
 
-class Usage(Data, frozen=True):
+class Usage(Data, frozen=True, gc=False):
     """The tokens of one or more requests. Add them with `+`."""
 
     input: int = field(default_factory=int)
@@ -66,7 +66,7 @@ def service_tier(name: object) -> str | None:
     return None if tier in ("", "auto", "default", "standard") or "unspecified" in tier else tier
 
 
-class _Block(Data, frozen=True, kw_only=True):
+class _Block(Data, frozen=True, gc=False, kw_only=True):
     # A vendor's own data, which goes back unchanged to `origin` and to nobody else.
     signature: str | None = None
     extra: dict[str, Any] | None = None
@@ -74,7 +74,7 @@ class _Block(Data, frozen=True, kw_only=True):
 
 
 @final
-class Citation(Data, frozen=True):
+class Citation(Data, frozen=True, gc=False):
     """A source that the vendor has attached to a text. A document has no `url`."""
 
     url: str | None = None
@@ -84,7 +84,7 @@ class Citation(Data, frozen=True):
 
 
 @final
-class Text(_Block, frozen=True, tag="text"):
+class Text(_Block, frozen=True, gc=False, tag="text"):
     """Text in a message, with the sources that the vendor cites for it."""
 
     type: ClassVar[Literal["text"]] = "text"
@@ -93,7 +93,7 @@ class Text(_Block, frozen=True, tag="text"):
 
 
 @final
-class Thinking(_Block, frozen=True, tag="thinking"):
+class Thinking(_Block, frozen=True, gc=False, tag="thinking"):
     """The model's reasoning, or the vendor's summary of it. It is sent back only to the model that wrote it."""
 
     type: ClassVar[Literal["thinking"]] = "thinking"
@@ -101,7 +101,7 @@ class Thinking(_Block, frozen=True, tag="thinking"):
 
 
 @final
-class ToolCall(_Block, frozen=True, tag="tool_call"):
+class ToolCall(_Block, frozen=True, gc=False, tag="tool_call"):
     """The model asks for the tool `name` to be run with `args`. The result refers to `id`."""
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
@@ -111,7 +111,7 @@ class ToolCall(_Block, frozen=True, tag="tool_call"):
 
 
 @final
-class VendorBlock(_Block, frozen=True, tag="vendor"):
+class VendorBlock(_Block, frozen=True, gc=False, tag="vendor"):
     """A step that the vendor took itself, such as a search, its result or a compaction."""
 
     type: ClassVar[Literal["vendor"]] = "vendor"
@@ -166,7 +166,7 @@ def _type_of(name: str | None) -> str | None:
     return MEDIA_TYPES.get(os.path.splitext(name or "")[1][1:].lower())
 
 
-class File(_Block, frozen=True, tag="file"):
+class File(_Block, frozen=True, gc=False, tag="file"):
     """A file for the model, or one that it made. It has base64 `data`, or a `url` that nessi never fetches."""
 
     type: ClassVar[Literal["file"]] = "file"
@@ -269,7 +269,7 @@ Part: TypeAlias = str | Text | File
 
 
 @final
-class UserMessage(Data, frozen=True, tag_field="role", tag="user"):
+class UserMessage(Data, frozen=True, gc=False, tag_field="role", tag="user"):
     """What the user says: `UserMessage("Hi")`, or a list of strings, `Text`s and `File`s."""
 
     role: ClassVar[Literal["user"]] = "user"
@@ -290,7 +290,7 @@ class UserMessage(Data, frozen=True, tag_field="role", tag="user"):
 
 
 @final
-class AssistantMessage(Data, frozen=True, tag_field="role", tag="assistant"):
+class AssistantMessage(Data, frozen=True, gc=False, tag_field="role", tag="assistant"):
     """One reply of the model: text, thinking, tool calls and files, in the order that it wrote them."""
 
     role: ClassVar[Literal["assistant"]] = "assistant"
@@ -349,7 +349,7 @@ class HistoricalResult(Data, frozen=True):
 
 
 @final
-class ToolResultMessage(Data, frozen=True, tag_field="role", tag="tool_result"):
+class ToolResultMessage(Data, frozen=True, gc=False, tag_field="role", tag="tool_result"):
     """The result of the call `call_id`. `result` is plain JSON data, and any files are in `files`."""
 
     role: ClassVar[Literal["tool_result"]] = "tool_result"

@@ -105,36 +105,40 @@ class Repairer:
         results: list[ToolResultMessage] = []
         user: list[Text | File] = []
         # `type(...) is` here and below, since it is far cheaper than isinstance; these classes are final.
-        for index, message in enumerate(messages[start:], start):
-            if type(message) is UserMessage:
+        for after, message in enumerate(messages[start:], start + 1):
+            if type(message) is AssistantMessage:
+                usable = message.content
+                for block in usable:  # plain text and calls, as most messages have, need no repair
+                    # A line for each class, since Python speeds up an attribute only where its class stays the same.
+                    if type(block) is Text:
+                        is_plain = not (block.origin or block.signature or block.extra or block.citations)
+                        if is_plain and block.text and not block.text.isspace():
+                            continue
+                    elif type(block) is ToolCall and not (block.origin or block.signature or block.extra):
+                        continue
+                    usable = self._usable_blocks(message)
+                    break
+                if not usable or (
+                    message.stop_reason in UNFINISHED and _is_abandoned(message, messages, after)
+                ):
+                    continue
+                if is_paused and not (results or user):
+                    usable = [*blocks, *usable]
+                elif user and not results and len(blocks) == 1 and type(blocks[0]) is Text:  # nothing to pair
+                    yield Round(blocks, results, user)
+                else:
+                    yield self._round(blocks, results, user)
+                blocks, start = usable, after
+                results, user = [], []
+                is_paused = message.paused and any(block.origin for block in usable)
+            elif type(message) is ToolResultMessage:
+                results.append(message)
+            elif type(message) is UserMessage:
                 for part in message.content:
                     if type(part) is Text and part.text and not part.text.isspace():
                         user.append(part)
                     else:
                         user += self._usable_part(part)
-            elif type(message) is ToolResultMessage:
-                results.append(message)
-            elif type(message) is AssistantMessage:
-                usable = message.content
-                for block in usable:  # plain text and calls, as most messages have, need no repair
-                    is_plain = type(block) is ToolCall or (
-                        type(block) is Text and block.text and not (block.text.isspace() or block.citations)
-                    )
-                    if not is_plain or block.origin or block.signature or block.extra:
-                        usable = self._usable_blocks(message)
-                        break
-                if not usable or (
-                    message.stop_reason in UNFINISHED and _is_abandoned(message, messages, index)
-                ):
-                    continue
-                if is_paused and not (results or user):
-                    usable = [*blocks, *usable]
-                elif user and len(blocks) == 1 and type(blocks[0]) is Text:  # no calls or files to look at
-                    yield Round(blocks, [], user)
-                else:
-                    yield self._round(blocks, results, user)
-                blocks, start, results, user = usable, index + 1, [], []
-                is_paused = message.paused and any(block.origin for block in usable)
         last = self._round(blocks, results, user)
         if is_paused and not user:
             last.user = []
@@ -184,7 +188,14 @@ class Repairer:
         self, blocks: Sequence[Block], stored: list[ToolResultMessage], user: list[Text | File]
     ) -> Round:
         """Pairs each call with its result, and gives both an id and a name that the vendor takes."""
-        repaired, results, used_ids = [], [], self._used_ids
+        used_ids = self._used_ids
+        if len(blocks) == 1 == len(stored) and type(call := blocks[0]) is ToolCall:  # most need no change
+            call_id, name, result = call.id, call.name, stored[0]
+            is_paired = call_id == result.call_id and name == result.name == self._names.get(name)
+            if is_paired and not (result.files or call_id in used_ids) and self._id_fits(call_id):
+                used_ids.add(call_id)
+                return Round(blocks, stored, user)
+        repaired, results = [], []
         made: tuple[Text | File, ...] = ()
         for block in blocks:
             if type(block) is ToolCall:
@@ -289,8 +300,8 @@ def _take_result(call: ToolCall, stored: list[ToolResultMessage]) -> ToolResultM
     return ToolResultMessage(call.id, call.name, _NO_RESULT, True)
 
 
-def _is_abandoned(message: AssistantMessage, messages: Sequence[Message], index: int) -> bool:
-    is_unanswered = index + 1 == len(messages) or isinstance(messages[index + 1], AssistantMessage)
+def _is_abandoned(message: AssistantMessage, messages: Sequence[Message], after: int) -> bool:
+    is_unanswered = after == len(messages) or isinstance(messages[after], AssistantMessage)
     return is_unanswered and not message.tool_calls
 
 

@@ -16,7 +16,7 @@ from .._tools import no_such_tool
 if TYPE_CHECKING:
     from .provider import HttpProvider
 
-_PIECE_BYTES = 64 * 1024
+_PIECE_BYTES = 256 * 1024  # each piece costs a system call, and each request copies the unfinished one
 _ROUNDS_AT_ONCE = 32  # few enough that their objects are gone before the garbage collector looks
 
 
@@ -56,8 +56,8 @@ class BodyEncoder:
             self._start_again()
             raise
         self._settled += history[len(self._settled) : self._repairer.settled]
-        end = b"".join((self._filling, memoryview(encode(provider.messages(last)))[1:], b"}"))
-        return [self._head, *self._pieces, end] if self._pieces else [self._head + end]
+        end = self._filling, memoryview(encode(provider.messages(last)))[1:], b"}"
+        return [self._head, *self._pieces, b"".join(end)] if self._pieces else [b"".join((self._head, *end))]
 
     def _add_finished(self, rounds: Iterator[Round]) -> Round:
         """Encodes all rounds but the last, which can still grow and is returned."""

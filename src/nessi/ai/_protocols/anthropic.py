@@ -157,6 +157,12 @@ class Messages(HttpProvider):
             content.append(_ToolResult(result.call_id, parts, result.is_error))
         for part in round.user:
             content.append(_Text(part.text) if type(part) is Text else _file(part))
+        if content and len(round.blocks) == 1:  # as in most rounds
+            only = round.blocks[0]
+            if type(only) is Text and not only.origin:
+                return [Said("assistant", [_Text(only.text)]), Said("user", content)]
+            if type(only) is ToolCall and not only.origin:
+                return [Said("assistant", [_ToolUse(only.id, only.name, only.args)]), Said("user", content)]
         if not (said := _assistant_content(round)):
             return [Said("user", content or [_Text("Continue.")])]
         # A paused turn ends the request, and the model goes on with it.
