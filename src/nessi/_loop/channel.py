@@ -18,6 +18,7 @@ _BUFFERED_EVENTS = 1024
 
 class Channel:
     _unread_bytes = 0
+    _is_read_in_thread = False
 
     def __init__(self) -> None:
         self.has_reader = False
@@ -32,14 +33,19 @@ class Channel:
         self._wake_reader: Callable[[], object] | None = None
         self._caught_up: list[asyncio.Future[None]] = []
 
-    def open_for_reader(self) -> None:
+    def open_for_reader(self, *, in_thread: bool = False) -> None:
         self.has_reader = self._is_iterated = True
+        self._is_read_in_thread = in_thread
 
     def allow_followers(self, *, whole: bool) -> None:
         self.has_reader, self._recent = True, TurnSoFar(whole=whole)
 
-    def put(self, events: Sequence[Event], *, last: bool = False) -> bool:
-        """Never blocks. True says that the buffer is full: wait for `caught_up`."""
+    def put(self, events: Sequence[Event], *, last: bool = False, may_gather: bool = False) -> bool:
+        """Never blocks. True says that the buffer is full: wait for `caught_up`.
+
+        With `may_gather`, a reader in another thread is woken only when the run next awaits, as one in a task is.
+        Woken for each event, it would take turns with the run for the GIL.
+        """
         with self._lock:
             if self.closed:
                 return False
@@ -54,6 +60,10 @@ class Channel:
                 for follower in self.followers:
                     follower._pass(events, last)
             self.closed = last
+            if may_gather and self._is_read_in_thread:
+                if self._wake_reader and len(self._events) == len(events):
+                    asyncio.get_running_loop().call_soon(self.put, ())
+                return False
             wake, self._wake_reader = self._wake_reader, None
         if wake:
             wake()
@@ -101,7 +111,9 @@ class Channel:
     @property
     def is_read(self) -> bool:
         """The reader has dealt with every event."""
-        return self._wake_reader is not None or self._is_hurried or not self._is_iterated
+        return (
+            (self._wake_reader is not None and not self._events) or self._is_hurried or not self._is_iterated
+        )
 
     def caught_up(self) -> asyncio.Future[None] | None:
         """A future for when the channel `is_read`, or None if it is."""

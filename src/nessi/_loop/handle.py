@@ -85,7 +85,7 @@ class Loop(Generic[Output]):
         self._use("wait")
         channel, woken = self._life.channel, threading.Lock()
         woken.acquire()
-        channel.open_for_reader()
+        channel.open_for_reader(in_thread=True)
         try:
             event_loop.call_soon_threadsafe(self._go)
             while (events := channel.take(woken.release)) is not None:

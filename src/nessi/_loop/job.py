@@ -254,7 +254,7 @@ class Job:
 
     def _show(self, event: ToolProgress) -> None:
         if not self._is_muted and self._reporter.channel.backlog < _BUFFERED_PROGRESS:
-            self._reporter.emit(event)
+            self._reporter.channel.put((event,))  # at once, since the tool may go on without awaiting
 
     @cached_property
     def _guards(self) -> list[Middleware[Any]]:

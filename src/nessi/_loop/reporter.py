@@ -61,7 +61,7 @@ class Reporter:
         return ToolActionRequest(kind, call_id, name, args, message, approver, self.via, **scope)
 
     def emit(self, event: Event) -> None:
-        self.channel.put((event,))
+        self.channel.put((event,), may_gather=True)
 
     async def catch_up(self) -> None:
         """Wait until the reader has seen everything, so that what it does in reply comes before the next step."""

@@ -108,7 +108,7 @@ class Requests:
                 kept = block_events(exchange.message, scope) if exchange.message and is_read else ()
                 events = [*kept, *without_reply(events, speaker.tools)]
             step.message = exchange.message
-        self._reporter.channel.put(output.among(events) if output else events)
+        self._reporter.channel.put(output.among(events) if output else events, may_gather=True)
         return exchange
 
     async def unseen(

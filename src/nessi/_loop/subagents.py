@@ -59,7 +59,7 @@ class Relay(Channel):
         self._shown: set[str | None] = set()
         """A run that was parked repeats its open requests, which must not make a client run a tool twice."""
 
-    def put(self, events: Iterable[Event], *, last: bool = False) -> bool:
+    def put(self, events: Iterable[Event], *, last: bool = False, may_gather: bool = False) -> bool:
         passed: list[Event] = []
         for event in () if self.closed else events:
             if type(event) is ToolActionRequest:
@@ -75,7 +75,7 @@ class Relay(Channel):
                 if type(event) is LoopEnd:  # the tool gets this output too
                     event = replace(event, output=copy.deepcopy(event.output))
                 passed.append(SubAgentEvent(self._call.id, self._call.name, event, **self._reporter.scope))
-        return self._reporter.channel.put(passed)
+        return self._reporter.channel.put(passed, may_gather=may_gather)
 
     @property
     def backlog(self) -> int:
