@@ -36,7 +36,7 @@ async def fold(store: "Store", loop_id: str | None = None, *, resumes: bool = Fa
 async def read_on(store: "Store", known: Conversation) -> Sequence[Record] | None:
     """Add the newer records to `known`, and give them. None means that `known` cannot be used any more."""
     # One record of overlap shows whether the conversation was deleted and begun again.
-    records = await store.load(known.length - 1) if known.length else ()
+    records = await store._load_last_and_newer(known.length) if known.length else ()
     last = known.last_record
     if not (records and last and is_same(records[0], last) and records[0].at == last.at):
         return None

@@ -190,6 +190,10 @@ class Store(ABC):
         """A checkpoint and the records from the last one that it stands for, or else all records."""
         return None, await self.load(0)
 
+    async def _load_last_and_newer(self, length: int) -> Sequence[Record]:
+        """The last of the first `length` records, and all that follow."""
+        return await self.load(length - 1)
+
     async def _save_checkpoint(self, length: int, body: bytes) -> None:
         raise NotImplementedError
 

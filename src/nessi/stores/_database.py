@@ -26,7 +26,7 @@ from ._index import (
     title_of,
 )
 from ._mail import Mail
-from ._session import NO_LIMIT, Session, Unreadable, name_of
+from ._session import NO_LIMIT, Claim, Session, Unreadable, name_of
 
 T = TypeVar("T")
 
@@ -227,8 +227,7 @@ class Database(Mail):
     async def _delete(self, name: str, holder: str | None) -> None: ...
 
     @abstractmethod
-    def _claim(self, name: str, max_stall: float | None) -> AbstractAsyncContextManager[str | None]:
-        """Gives the holder's token, where a claim can be taken from a process that is still alive."""
+    def _claim(self, name: str, max_stall: float | None) -> AbstractAsyncContextManager[Claim]: ...
 
 
 def _chunks(rows: Sequence[T], size: int) -> Iterator[Sequence[T]]:

@@ -20,6 +20,10 @@ class Folds:
         self._kept = OrderedDict[str, tuple[Conversation, int]]()
         self._lock = threading.Lock()  # never waited for, since a fork can leave it held
 
+    def length_of(self, name: str) -> int:
+        kept = self._kept.get(name)
+        return kept[0].length if kept else 0
+
     def take(self, name: str) -> Conversation | None:
         if not self._lock.acquire(blocking=False):
             return None

@@ -21,7 +21,7 @@ from ._index import Change, Waiting
 from ._leases import Leases
 from ._mail import Gathered
 from ._outages import TIMEOUT, Statement, checked_seconds
-from ._session import NO_LIMIT, Session, check_format, encoded
+from ._session import NO_LIMIT, Claim, Session, check_format, encoded
 
 if TYPE_CHECKING:
     from psycopg_pool import AsyncConnectionPool
@@ -205,12 +205,13 @@ class Postgres(Database):
             raise StoreConflict("Another loop has taken over this conversation, so it was not deleted.")
 
     @asynccontextmanager
-    async def _claim(self, name: str, max_stall: float | None) -> AsyncIterator[str]:
+    async def _claim(self, name: str, max_stall: float | None) -> AsyncIterator[Claim]:
         await self._need_all_tables()
         with self._leases.holding(name, max_stall) as holder:
-            taking = asyncio.create_task(self._take(name, holder))
+            length = self._folds.length_of(name)
+            taking = asyncio.create_task(self._take(name, holder, length))
             try:
-                if not await asyncio.shield(taking):
+                if not (taken := await asyncio.shield(taking)):
                     raise SessionBusy
             except asyncio.CancelledError:
                 with suppress(StoreError, TimeoutError):  # the statement runs on, and would leave a claim
@@ -219,17 +220,17 @@ class Postgres(Database):
                         await self._release(name, holder)
                 raise
             try:
-                yield holder
+                yield Claim(holder, length, taken[0][0])
             finally:
                 await self._release(name, holder)
 
-    async def _take(self, name: str, holder: str) -> bool:
+    async def _take(self, name: str, holder: str, length: int) -> list[tuple[bytes | None]]:
         claim = (name, holder, self._lease, self._leases.owner)
-        if await self._query(sql.CLAIM, *claim, False):
-            return True
+        if taken := await self._query(sql.CLAIM, *claim, False, length):
+            return taken
         # A lease that lapsed in an outage may belong to a live loop, with a result that waits to be written.
         await asyncio.sleep(max(0, self._link.failed_at + _HEAD_START - time.monotonic()))
-        return bool(await self._query(sql.CLAIM, *claim, True))
+        return await self._query(sql.CLAIM, *claim, True, length)
 
     async def _release(self, name: str, holder: str) -> None:
         """It waits no longer than a lease, since the claim has lapsed by then."""

@@ -19,6 +19,14 @@ NO_LIMIT = 2**63 - 1
 _MAX_NAME = 2000  # an entry of a Postgres index holds about 2,700 bytes
 
 
+class Claim(msgspec.Struct):
+    holder: str | None = None
+    """A token, where a claim can be taken from a process that is still alive."""
+    length: int = 0
+    last_record: bytes | None = None
+    """Given if the log was `length` long, so that a cached fold is checked without a second round trip."""
+
+
 class Session(Store):
     _keeps_checkpoints = True
 
@@ -28,7 +36,7 @@ class Session(Store):
             raise ValueError("A session id cannot be empty.")
         self.holder: str | None = None
         self._database, self._max_stall = database, max_stall
-        self._is_held = False
+        self._claim: Claim | None = None
         self._posted = 0
         self._last: LastTurn | None = None  # kept under a claim, while requests are open
 
@@ -41,6 +49,13 @@ class Session(Store):
 
     async def load(self, after: int) -> Sequence[Record]:
         return await self._between(after, NO_LIMIT)
+
+    async def _load_last_and_newer(self, length: int) -> Sequence[Record]:
+        if (claim := self._claim) and (body := claim.last_record):
+            claim.last_record = None
+            if claim.length == length:
+                return self._decoded([(body,)], length - 1)
+        return await self.load(length - 1)
 
     async def _between(self, after: int, before: int) -> Sequence[Record]:
         return self._decoded(await self._database._load(self.name, after, before), after)
@@ -75,6 +90,8 @@ class Session(Store):
 
     async def append(self, records: Sequence[Record], expected_length: int) -> None:
         bodies = [encoded(record) for record in records]
+        if self._claim:
+            self._claim.last_record = None
         await self._append_and_index(records, bodies, expected_length)
         self._last_size = sum(map(len, bodies))
 
@@ -96,7 +113,7 @@ class Session(Store):
             if (is_unchanged and await append(change._replace(was_waiting=True))) or await append(
                 change._replace(pending=turn.rows)
             ):
-                self._last = turn if self._is_held and turn.asked else None
+                self._last = turn if self._claim and turn.asked else None
                 return
         raise StoreConflict(
             f"Another writer has changed or taken over the conversation {self.id!r}, "
@@ -127,12 +144,12 @@ class Session(Store):
 
     @asynccontextmanager
     async def claim(self) -> AsyncIterator[None]:
-        async with self._database._claim(self.name, self._max_stall) as self.holder:
-            self._is_held = True
+        async with self._database._claim(self.name, self._max_stall) as claim:
+            self._claim, self.holder = claim, claim.holder
             try:
                 yield
             finally:
-                self.holder, self._is_held, self._last = None, False, None
+                self.holder = self._claim = self._last = None
 
     async def is_claimed(self) -> bool:
         return bool(await self._database._claimed([self.name]))

@@ -18,7 +18,7 @@ from ._folds import CACHE_BYTES
 from ._index import Change, Waiting
 from ._mail import UNREAD_SECONDS
 from ._outages import TIMEOUT, TryAgain, checked_seconds, outlast
-from ._session import NO_LIMIT
+from ._session import NO_LIMIT, Claim
 from ._sqlite_file import Connection, error_code
 from ._workers import Workers
 
@@ -211,7 +211,7 @@ class SQLite(Database):
         await self._run(Connection.empty_wal)
 
     @asynccontextmanager
-    async def _claim(self, name: str, max_stall: float | None) -> AsyncIterator[None]:
+    async def _claim(self, name: str, max_stall: float | None) -> AsyncIterator[Claim]:
         if self._read_only:
             raise StoreError(f"The SQLite file {self._path} was opened with read_only=True.")
         if not self._is_checked:  # so that no lock file is made beside a wrong path
@@ -219,7 +219,7 @@ class SQLite(Database):
         if not self._lock(_locks.take, name):
             raise SessionBusy
         try:
-            yield
+            yield Claim()
         finally:
             self._lock(_locks.drop, name)
 

@@ -76,8 +76,8 @@ class Workers(Generic[C]):
                 if count <= min(self._callers, self._size - 1) and (not count or now >= self._grows_from):
                     self._threads.append(_Thread(self))
             self._callers += 1
-            self._jobs.put(_Job(work, writes, future))
-        timer = loop.call_later(seconds, _time_out, future, context=_NO_CONTEXT.copy())
+            timer = loop.call_later(seconds, _time_out, future, context=_NO_CONTEXT.copy())
+            self._jobs.put(_Job(work, writes, future))  # last, or the thread wakes only to wait for the GIL
         try:
             return await future
         finally:
