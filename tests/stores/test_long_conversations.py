@@ -167,6 +167,16 @@ async def test_a_conversation_that_was_deleted_and_begun_again_elsewhere_is_read
     assert [each.text for each in provider.requests[0].messages] == ["Public", "Public", "Hi"]
 
 
+async def test_a_loop_is_sent_nothing_of_a_deleted_conversation_of_the_same_length(db, place):
+    await chat(db.session("a"), "Secret")
+    async with opened(place) as other:
+        await other.delete("a")
+        await chat(other.session("a"), "Public")
+    provider = Scripted("Hello")
+    await nessi.Agent(provider).run("Hi", store=db.session("a"))
+    assert [each.text for each in provider.requests[0].messages] == ["Public", "Hello", "Hi"]
+
+
 async def test_a_page_and_a_title_do_not_read_the_rest(db, place):
     for number in range(30):
         await chat(db.session("a"), f" Question\n{number}")

@@ -2,10 +2,12 @@ import asyncio
 import socket
 import traceback
 
+import psycopg
 import pytest
 
 import nessi
 from nessi.stores import Postgres
+from nessi.testing import Scripted
 from tests.stores.support import both_ways, chat, history, notes, opened, python, sql, until
 from tests.support.postgres import PASSWORD
 
@@ -52,6 +54,22 @@ async def test_a_caller_that_is_cancelled_while_it_claims_leaves_no_claim(place)
         with pytest.raises(asyncio.CancelledError):
             await deleting
         assert not await db.session("a").is_claimed()
+
+
+async def test_a_claim_that_waits_for_a_rival_does_not_trust_the_cache(db, place):
+    await chat(db.session("a"), "Secret")
+    provider = Scripted("Hello")
+    with psycopg.connect(place) as rival:  # it makes another conversation of the same length
+        rival.execute("UPDATE nessi_sessions SET updated_at = now()")
+        for change in (("Secret", "Public"), ('"writer":"', '"writer":"x')):
+            rival.execute("UPDATE nessi_records SET body = replace(body, %s, %s)", change)
+        loop = asyncio.ensure_future(nessi.Agent(provider).run("Hi", store=db.session("a")))
+        waiting = (
+            "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+        )
+        await until(lambda: db.query(waiting))
+    await loop
+    assert [each.text for each in provider.requests[0].messages] == ["Public", "Hello", "Hi"]
 
 
 async def test_a_holder_whose_lease_ran_out_goes_on_if_nobody_took_over(db):
