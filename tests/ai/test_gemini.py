@@ -190,12 +190,30 @@ async def test_arguments_that_come_in_pieces_are_assembled():
     assert call.args == {"stops": [{"city": "Rome"}, {"days": 0}], "by train": False, "note": None}
 
 
+@pytest.mark.parametrize(
+    ("selector", "key"),
+    [
+        ("""["it's"]""", "it's"),
+        (r"['it\'s']", "it's"),
+        ("""['a "b".c']""", 'a "b".c'),
+        (r'["a \"b\""]', 'a "b"'),
+        (r"['C:\\K\u00f6ln']", "C:\\Köln"),
+    ],
+)
+async def test_a_piece_keeps_a_key_with_quotes_or_escapes(selector, key):
+    parts = pieces((f"$.notes{selector}", {"stringValue": "x"}))
+    answer, _ = await ask(gemini_stream(*parts, {"functionCall": {}}))
+    assert answer.message.tool_calls[0].args == {"notes": {key: "x"}}
+
+
 async def test_arguments_whose_last_piece_is_missing_make_no_call():
     answer, _ = await ask(gemini_stream(*pieces(("$.city", {"stringValue": "Ro"}))))
     assert not answer.message.tool_calls and answer.issues[0].kind == "malformed_tool_call"
 
 
-@pytest.mark.parametrize("path", ["", "$[0]", "$.a[999999999]", "$" + ".a" * 5000])
+@pytest.mark.parametrize(
+    "path", ["", "$[0]", "$.a[999999999]", "$" + ".a" * 5000, "$.a[-1]", "$.a['b", r"$['\x']"]
+)
 async def test_a_piece_that_fits_nowhere_is_a_failure(path):
     with pytest.raises(ProviderError, match="cannot place"):
         await ask(gemini_stream(*pieces((path, {"stringValue": "x"})), {"functionCall": {}}))

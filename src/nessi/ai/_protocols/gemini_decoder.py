@@ -85,6 +85,8 @@ _NAMES = json.Decoder(_Names)
 _CHUNK = json.Decoder(_Chunk)
 _CHUNKS = json.Decoder(list[Raw])
 _ARGUMENTS = json.Decoder(dict[str, Any] | None)
+_STEP = re.compile(r"""\[(\d{1,9})\]|\.([^.\[]+)|\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]""")
+_QUOTES_IN_JSON = {"\\'": "'", '"': '\\"'}
 
 
 class GeminiDecoder(Decoder):
@@ -234,12 +236,24 @@ def _sources(candidate: _Candidate) -> list[Citation]:
     ]
 
 
+def _steps(json_path: str) -> Iterator[int | str]:
+    """Raises `ValueError` at a step that it cannot read, since without it the value would land elsewhere."""
+    position = int(json_path.startswith("$"))
+    while position < len(json_path):
+        if not (step := _STEP.match(json_path, position)):
+            raise ValueError
+        (index, name, quoted), position = step.groups(), step.end()
+        if quoted:
+            escaped = re.sub(r'\\.|"', lambda found: _QUOTES_IN_JSON.get(found[0], found[0]), quoted[1:-1])
+            name = decode(f'"{escaped}"')
+        yield int(index) if index else name
+
+
 def _put(arguments: dict[str, Any], json_path: str, pieces: list[_PartialArgument]) -> None:
     """Add a streamed value at a path such as `$.stops[0].city`. The pieces of a string are joined."""
-    steps = re.findall(r"\[(\d{1,9})\]|\[['\"]([^'\"]*)['\"]\]|\.([^.\[]+)", json_path)
-    path = [int(index) if index else quoted or name for index, quoted, name in steps]
     node: Any = arguments
     try:
+        path = list(_steps(json_path))
         if not 0 < len(path) <= JSON_DEPTH:
             raise IndexError
         for step, following in zip(path, [*path[1:], None], strict=True):
@@ -254,7 +268,7 @@ def _put(arguments: dict[str, Any], json_path: str, pieces: list[_PartialArgumen
         else:
             last = pieces[-1]
             parent[step] = last.bool_value if last.number_value is None else last.number_value
-    except (LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, AttributeError, ValueError):
         raise ProviderError(
             f"cannot place a streamed argument at {json_path!r}", reason="invalid_response"
         ) from None
