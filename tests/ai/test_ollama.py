@@ -130,3 +130,11 @@ async def test_requests_fit_ollamas_sdk(effort, think):
 def test_ollama_host_gives_the_default_address(variable, address, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", variable)
     assert ai.ollama("m").base_url == address
+
+
+@pytest.mark.parametrize("count", [1, 2])
+async def test_an_unfinished_answer_that_is_labelled_as_json_is_cut_short(count):
+    unfinished = [{"message": {"content": "Half"}, "done": False}] * count
+    with pytest.raises(ai.ProviderError) as caught:
+        await exchange(ai.ollama, "m", lines(*unfinished, content_type="application/json"))
+    assert (caught.value.reason, caught.value.retryable) == ("truncated", True)

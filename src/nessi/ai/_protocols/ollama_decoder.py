@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.json import Decoder as JsonDecoder
 
 from ..._base.json import decode
-from .._errors import vendor_error
+from .._errors import truncated, vendor_error
 from .._http.provider import Decoder
 from .._messages import Usage
 from .._reply.assembly import Reply
@@ -56,6 +56,8 @@ class OllamaDecoder(Decoder):
     def whole(self, body: bytes) -> None:
         for line in re.split(rb"(?<=\})\s*\n(?=\{)", body):  # a gateway may label a stream as JSON
             self.frame(line)
+        if not self.reply.done and decode(line, _LINE).done is False:
+            raise truncated("it ended without a finish reason")
 
     def frame(self, data: bytes) -> None:
         reply = self.reply
