@@ -27,6 +27,7 @@ from tests.support.protocols import (
     openai_whole,
     stream,
 )
+from tests.support.server import Response, sse
 
 ask = partial(exchange, openai, "gpt-5.2")
 OK = openai_stream(openai_text("Hello."))
@@ -250,3 +251,12 @@ async def test_a_stream_without_its_last_event_is_cut_short():
     with pytest.raises(ProviderError) as error:
         await ask(stream(list(openai_events(*OPENAI_TURN))[:-1]))
     assert error.value.reason == "truncated"
+
+
+@pytest.mark.parametrize("type", ["response.error", "response.failed"])
+async def test_an_error_event_without_a_response_fails_the_reply(type):
+    delta = {"type": "response.output_text.delta", "output_index": 0, "delta": "Half"}
+    failure = {"type": type, "error": {"code": "rate_limit_exceeded", "message": "Slow down."}}
+    with pytest.raises(ProviderError, match="Slow down") as caught:
+        await ask(Response([sse(delta), sse(failure), b"data: [DONE]\n\n"]))
+    assert caught.value.retryable

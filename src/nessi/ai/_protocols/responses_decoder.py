@@ -102,6 +102,7 @@ _DELTAS = {  # the type of the item, and its field
     "response.reasoning.delta": ("reasoning", "content"),
 }
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+_FAILURES = ("", "response.error", "response.failed")  # some hosts put the error in the event itself
 
 
 class _Output(Struct):
@@ -146,7 +147,7 @@ class ResponsesDecoder(Decoder):
             self._write(output, field, event.summary_index, event.delta)
         elif event.type.startswith("response.function_call_arguments."):
             self._arguments(decode(data, _ARGUMENTS))
-        elif event.type == "error" or (event.error and not event.type):
+        elif event.type == "error" or (event.error and event.type in _FAILURES and not event.response):
             raise vendor_error(data)
         elif event.type == "response.output_item.added":
             if item := self._known(event.item):
