@@ -354,3 +354,25 @@ async def test_an_edited_steering_message_reaches_the_model_once(database, id):
             run = {"threadId": "c", "runId": "r", "messages": [user("Count"), user(text, id)]}
             assert await client.status("POST", "ag-ui", run) == 200
         assert await client.said() == ["Count", "one", "In German", "eins", "In French", "un"]
+
+
+async def test_two_messages_that_became_steering_are_not_sent_again(database, managed):
+    async with served(Agent(Scripted(REFUND), tools=[managed]), database) as client, official(client) as run:
+        await run(user("Refund 7"))
+        await run(user("Any news?", "u2"), user("By card", "u3"))
+        await run()
+        assert (await client.history())["steering"] == ["Any news?\n\nBy card"]
+
+
+async def test_a_rewind_with_nothing_to_replace_runs_once_if_sent_twice(database):
+    run = {"threadId": "c", "runId": "r", "messages": [user("a")], "forwardedProps": {"rewind": True}}
+    async with served(Agent(Scripted("1", "2")), database) as client:
+        for run_id, reply in [("r", "1"), ("r", "1"), ("another", "2")]:
+            assert await client.status("POST", "ag-ui", run | {"runId": run_id}) == 200
+            assert await client.said() == ["a", reply]
+
+
+async def test_half_a_character_in_an_error_does_not_break_the_stream(database):
+    model = Scripted(nessi.ai.ProviderError("Cut \ud83d"))
+    async with served(Agent(model), database) as client, official(client) as run:
+        assert (await run(user("Hi")))["events"][-1]["message"] == "Cut \ufffd"

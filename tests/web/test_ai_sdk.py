@@ -328,3 +328,45 @@ async def test_a_client_far_behind_gets_each_character_once(database):
         "".join(words),
         "[DONE]",
     )
+
+
+async def test_regenerating_after_steering_keeps_it_and_the_approved_call(database, managed, refunded):
+    agent = Agent(Scripted(REFUND, "Done.", "Paid.", "Sent."), tools=[managed])
+    rule, kim = {"may_answer": lambda request, user, action: user == "kim"}, {"headers": {"x-user": "kim"}}
+    async with served(agent, database, **rule) as client, official(client) as do:
+        await do("sendMessage", {"text": "Refund 7"})
+        await do("sendMessage", {"text": "By card"})
+        [entry] = await client.get("approvals", **kim)
+        await do("regenerate")
+        assert (await client.history())["steering"] == ["By card"]
+        assert await client.status("POST", f"approvals/{entry['id']}", {"approved": True}, **kim) == 204
+        await eventually(client.is_idle)
+        for reply in ("Paid.", "Sent."):
+            assert shown(await do("regenerate"))[2:] == [["By card"], [reply]]
+            assert await client.said() == ["Refund 7", "By card", "Done.", "By card", reply]
+    assert refunded == [7]
+
+
+async def test_an_edit_that_is_sent_twice_does_not_abort_its_own_loop(database):
+    model = Dictated("1")
+    async with served(Agent(model), database) as client, official(client) as do:
+        id = (await do("sendMessage", {"text": "a"}))["messages"][0]["id"]
+        model.say("one ")
+        edited = await do("sendMessage", {"text": "b", "messageId": id}, until="one ")
+        body = {"id": "c", "messages": edited["messages"][:1], "messageId": id}
+        async with await client.open("POST", "ai-sdk", body) as again:
+            model.say("two", end=True)
+            await again.read()
+        assert shown(await do("wait")) == [["b"], ["one two"]]
+
+
+async def test_an_imported_message_cannot_be_rewound(database):
+    agent, store = Agent(Scripted("1", "2")), database.session("elsewhere")
+    await agent.run("a", store=store)
+    async with served(agent, database) as client, official(client) as do:
+        await client.app.store("ada", "c").import_messages(await store.messages())
+        id = (await do("load"))["messages"][0]["id"]
+        for request in [("regenerate", None), ("sendMessage", {"text": "b", "messageId": id})]:
+            assert "imported" in (await do(*request, fails=True))["error"]
+        async with official(client) as reloaded:
+            assert shown(await reloaded("load")) == [["a"], ["1"]]

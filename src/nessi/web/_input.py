@@ -33,8 +33,7 @@ async def say(
     """
 
     def is_steering(stored: Snapshot) -> bool:
-        awaits_approver = any(request.approver is not None for request in stored.pending)
-        return loop_id in stored.steering_ids or (awaits_approver and loop_id != stored.loop_id)
+        return loop_id in stored.steering_ids or (awaits_approver(stored) and loop_id != stored.loop_id)
 
     async def check() -> None:
         if is_steering((await conversation.latest()).stored):
@@ -75,6 +74,10 @@ async def _leave_as_steering(
         if live.end and live.end.error:
             raise HTTPException(503, f"The message was not taken. {live.end.error.message}")
     await conversation.steer(input.text, id, stored)
+
+
+def awaits_approver(stored: Snapshot) -> bool:
+    return any(request.approver is not None for request in stored.pending)
 
 
 def _runs_for_approver(stored: Snapshot) -> bool:
@@ -119,7 +122,7 @@ async def redo(
 
 async def is_edit(conversation: Conversation, loop: StoredLoop, input: UserMessage) -> bool:
     """Whether a client's copy of a loop's message differs from the stored one. 400 if middleware refuses it."""
-    if _contents(input) == _contents(loop.messages[0]):
+    if is_input_of(loop, input):
         return False
     if not await conversation.has_input_middleware():
         return True
@@ -134,6 +137,10 @@ async def is_edit(conversation: Conversation, loop: StoredLoop, input: UserMessa
     if (end := live.end) and end.error and end.error != loop.error and not live.first_turn:
         raise HTTPException(400, end.error.message)
     return False
+
+
+def is_input_of(loop: StoredLoop, input: UserMessage) -> bool:
+    return _contents(input) == _contents(loop.messages[0])
 
 
 def _contents(message: Message) -> object:
@@ -156,15 +163,22 @@ async def find_steering(conversation: Conversation, id: str) -> Steering | None:
 
 
 async def edit_steering(
-    conversation: Conversation, steering: Steering, input: UserMessage, *, interrupts: bool = False
+    conversation: Conversation,
+    steering: Steering,
+    input: UserMessage,
+    *,
+    interrupts: bool = False,
+    regenerates: bool = False,
 ) -> Live:
     """Send the new wording as a further message, in place of any later loops.
 
     Only a whole loop can be rewound, and that would drop what came before the steering, such as an approval.
+    With `regenerates`, the same wording is sent too, unless the model has yet to read it.
     """
     history = await _history.read_until(conversation.store, lambda each: each.loop(steering.loop_id))
     new_id = loop_id_again(message_id(steering.id), f"{steering.id} {input.text}")
-    if _contents(input) == (steering.text, []) or new_id == history.stored.loop_id:
+    asks_again = regenerates and all(each.id != steering.id for each in history.stored.steering)
+    if (_contents(input) == (steering.text, []) and not asks_again) or new_id == history.stored.loop_id:
         return await conversation.go_on(history.stored.loop_id)
     loop = history.loop(steering.loop_id)
     if not (later := history.loops[history.loops.index(loop) + 1 :] if loop else []):

@@ -173,7 +173,7 @@ class Translator:
         if end.reason == "paused":
             return await self.stop(end.pending)
         message = end.error.message if end.error else f"The loop ended with {end.reason}."
-        return _frames([ui.RunErrorEvent(message=message, code=end.reason)])
+        return _frames([ui.RunErrorEvent(message=_encodable(message), code=end.reason)])
 
     async def _finish(self, pending: Sequence[nessi.ToolActionRequest]) -> bytes:
         """A client must address every interrupt, so a request that only an approver can answer is not one."""
@@ -212,9 +212,9 @@ def _interrupt(request: nessi.ToolActionRequest) -> ui.Interrupt:
     )
 
 
-def _encodable(delta: str) -> str:
+def _encodable(text: str) -> str:
     """pydantic refuses half a surrogate pair, which nessi's own JSON writes as U+FFFD."""
-    return delta if delta.isascii() else from_json(to_json(delta), str)
+    return text if text.isascii() else from_json(to_json(text), str)
 
 
 def _frames(events: Iterable[ui.BaseEvent]) -> bytes:

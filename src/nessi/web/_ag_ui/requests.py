@@ -66,12 +66,17 @@ async def _carry_out(run: ui.RunAgentInput, conversation: Conversation) -> _Foun
     said, stored = _last_user_messages(run, history), history.stored
     id = checked_message_id(said[-1].id) if said else ""
     loop = history.begun_by(id)
-    if said and _asks_to_rewind(run) and (replaced := loop or _loop_after(run, history)):
+    said, steered = ([], said) if not loop and id in history.steering_ids else (said, [])
+    if said and _asks_to_rewind(run):
         input = _message(said)
         new_id = loop_id_again(id, f"{run.run_id} {input.text}")
-        if replaced.loop_id == new_id:  # it was sent twice
-            return _Found(await conversation.go_on(new_id))
-        return _Found(await _input.redo(conversation, replaced.loop_id, input, new_id, vets=True), 0, True)
+        if replaced := loop or _loop_after(run, history):
+            if replaced.loop_id == new_id:  # it was sent twice
+                return _Found(await conversation.go_on(new_id))
+            live = await _input.redo(conversation, replaced.loop_id, input, new_id, vets=True)
+            return _Found(live, 0, True)
+        if not _input.awaits_approver(stored):  # steering keeps the client's id
+            id = new_id  # or this run, sent again, would look like a regenerate
     if loop and await _input.is_edit(conversation, loop, input := _message(said)):
         return _Found(await _input.redo(conversation, loop.loop_id, input, loop_id_again(id)), 0, True)
     answers = [*_results(run, stored.pending), *_approvals(run, stored)]
@@ -85,7 +90,7 @@ async def _carry_out(run: ui.RunAgentInput, conversation: Conversation) -> _Foun
     if answers:
         live, position = await _answers.answer(conversation, answers, stored)
         return _Found(live, 0 if position == 0 else None)
-    if not said and (edit := await _edited_steering(run, conversation, history)):
+    if not said and (edit := await _edited_steering(run, conversation, history, steered)):
         return _Found(await _input.edit_steering(conversation, *edit))
     # Nothing is new: the client has lost its connection, or wants the history.
     running = await conversation.live()
@@ -95,7 +100,7 @@ async def _carry_out(run: ui.RunAgentInput, conversation: Conversation) -> _Foun
 
 
 async def _edited_steering(
-    run: ui.RunAgentInput, conversation: Conversation, history: History
+    run: ui.RunAgentInput, conversation: Conversation, history: History, steered: Sequence[ui.UserMessage]
 ) -> tuple[_input.Steering, UserMessage] | None:
     """The client's last message, if it is steering with other words than the stored ones."""
     if not (run.messages and isinstance(last := run.messages[-1], ui.UserMessage)):
@@ -110,7 +115,7 @@ async def _edited_steering(
         if not (loop and isinstance(shown, str)):
             return None
         steering = _input.Steering(f"{last.id}/edited", loop.loop_id, shown)
-    return (steering, _message([last])) if steering and last.content != steering.text else None
+    return (steering, _message(steered or [last])) if steering and last.content != steering.text else None
 
 
 async def _enough_history(run: ui.RunAgentInput, conversation: Conversation) -> History:
@@ -122,13 +127,16 @@ async def _enough_history(run: ui.RunAgentInput, conversation: Conversation) -> 
 
 
 def _last_user_messages(run: ui.RunAgentInput, history: History) -> list[ui.UserMessage]:
-    """Those that make one loop's input. The last one's id names that loop, so a request sent twice runs once."""
-    known = {message.id for message in messages_of(history)} | history.steering_ids
+    """Those that make one input or steering message. The last one's id names it, so a repeat runs once."""
+    steering_ids = history.steering_ids
+    known = {message.id for message in messages_of(history)} | steering_ids
     found: list[ui.UserMessage] = []
     for message in reversed(run.messages):
         if isinstance(message, ui.AssistantMessage | ui.ToolMessage):
             break
-        if message.id in known and (found or not history.begun_by(message.id)):
+        if message.id in known and (
+            found or not (history.begun_by(message.id) or message.id in steering_ids)
+        ):
             break
         if isinstance(message, ui.UserMessage):
             found.append(message)

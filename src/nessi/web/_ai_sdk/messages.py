@@ -8,6 +8,8 @@ from .._conversation import Conversation
 from .._history import History, message_id
 from .chunks import Chunk, Translator, file_part, without_nulls
 
+IMPORTED = "imported-"
+
 
 async def ui_messages(
     history: History, conversation: Conversation, *, is_latest: bool
@@ -46,7 +48,7 @@ async def ui_messages(
 def _imported(messages: Sequence[nessi.Message]) -> Iterator[tuple[str, Sequence[nessi.Message], None]]:
     starts = [n for n, message in enumerate(messages) if not n or isinstance(message, nessi.UserMessage)]
     for start, end in zip(starts, [*starts[1:], None], strict=False):
-        yield f"imported-{start}", messages[start:end], None
+        yield f"{IMPORTED}{start}", messages[start:end], None
 
 
 def _parts_of(chunks: Iterable[Chunk]) -> list[Chunk]:

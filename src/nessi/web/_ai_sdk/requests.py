@@ -19,7 +19,7 @@ from .._history import History, loop_id_again
 from .._live import Live
 from .._sse import relay, stream
 from .chunks import Translator
-from .messages import ui_messages
+from .messages import IMPORTED, ui_messages
 from .types import Chat, UIPart
 
 
@@ -74,8 +74,6 @@ async def _send(chat: Chat, conversation: Conversation, history: History) -> Liv
     said = [message for message in chat.messages if message.role == "user"]
     if redoes := bool(said) and (regenerates or chat.message_id == said[-1].id):
         history = await _history.read_until(conversation.store, lambda each: each.begun_by(said[-1].id))
-    while regenerates and said and said[-1].id in history.steering_ids and not history.begun_by(said[-1].id):
-        said.pop()
     if not said:
         raise HTTPException(400, "There is no message of the user.")
     id = checked_message_id(said[-1].id)
@@ -86,11 +84,18 @@ async def _send(chat: Chat, conversation: Conversation, history: History) -> Liv
             and id in history.steering_ids
             and (steering := await _input.find_steering(conversation, id))
         ):
-            return await _input.edit_steering(conversation, steering, input, interrupts=True)
+            return await _input.edit_steering(
+                conversation, steering, input, interrupts=True, regenerates=regenerates
+            )
+        if redoes and history.stored.imported and id.startswith(IMPORTED):
+            raise HTTPException(
+                409, "An imported message cannot be edited or answered again. Send a new one."
+            )
         answers = _answers_in([part for x in chat.messages[-2:-1] for part in x.parts], history.stored)
         await _answers.settle(conversation, answers, history.stored)
         return await _input.say(conversation, input, id, interrupts=True)
-    if redoes and await conversation.store.is_claimed():
+    is_repeat = not regenerates and loop is history.loops[-1] and _input.is_input_of(loop, input)
+    if redoes and not is_repeat and await conversation.store.is_claimed():
         await conversation.abort()
     if regenerates or (
         redoes and (await _input.is_edit(conversation, loop, input) or loop is not history.loops[-1])
