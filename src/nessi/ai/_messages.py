@@ -66,6 +66,7 @@ def service_tier(name: object) -> str | None:
     return None if tier in ("", "auto", "default", "standard") or "unspecified" in tier else tier
 
 
+# With gc=False, the garbage collector skips the messages of the conversations in memory. They hold only plain data.
 class _Block(Data, frozen=True, gc=False, kw_only=True):
     # A vendor's own data, which goes back unchanged to `origin` and to nobody else.
     signature: str | None = None
@@ -84,7 +85,7 @@ class Citation(Data, frozen=True, gc=False):
 
 
 @final
-class Text(_Block, frozen=True, gc=False, tag="text"):
+class Text(_Block, frozen=True, tag="text"):
     """Text in a message, with the sources that the vendor cites for it."""
 
     type: ClassVar[Literal["text"]] = "text"
@@ -93,7 +94,7 @@ class Text(_Block, frozen=True, gc=False, tag="text"):
 
 
 @final
-class Thinking(_Block, frozen=True, gc=False, tag="thinking"):
+class Thinking(_Block, frozen=True, tag="thinking"):
     """The model's reasoning, or the vendor's summary of it. It is sent back only to the model that wrote it."""
 
     type: ClassVar[Literal["thinking"]] = "thinking"
@@ -101,7 +102,7 @@ class Thinking(_Block, frozen=True, gc=False, tag="thinking"):
 
 
 @final
-class ToolCall(_Block, frozen=True, gc=False, tag="tool_call"):
+class ToolCall(_Block, frozen=True, tag="tool_call"):
     """The model asks for the tool `name` to be run with `args`. The result refers to `id`."""
 
     type: ClassVar[Literal["tool_call"]] = "tool_call"
@@ -111,7 +112,7 @@ class ToolCall(_Block, frozen=True, gc=False, tag="tool_call"):
 
 
 @final
-class VendorBlock(_Block, frozen=True, gc=False, tag="vendor"):
+class VendorBlock(_Block, frozen=True, tag="vendor"):
     """A step that the vendor took itself, such as a search, its result or a compaction."""
 
     type: ClassVar[Literal["vendor"]] = "vendor"
@@ -166,7 +167,7 @@ def _type_of(name: str | None) -> str | None:
     return MEDIA_TYPES.get(os.path.splitext(name or "")[1][1:].lower())
 
 
-class File(_Block, frozen=True, gc=False, tag="file"):
+class File(_Block, frozen=True, tag="file"):
     """A file for the model, or one that it made. It has base64 `data`, or a `url` that nessi never fetches."""
 
     type: ClassVar[Literal["file"]] = "file"

@@ -93,7 +93,7 @@ class Scripted(WritingProvider):
             call = (block.id, block.name) if isinstance(block, ToolCall) else ()
             draft = reply.start(block.type, *call)
             draft.signature, draft.extra = block.signature, block.extra
-            draft.citations = block.citations if isinstance(block, Text) else ()
+            draft.citations = dict.fromkeys(block.citations if isinstance(block, Text) else ())
             for word in words(block):
                 reply.write(draft, word)
                 written += 1

@@ -65,7 +65,7 @@ class Draft:
         self.joined = 0  # of its parts, those that are several deltas already
         self.signature: str | None = None
         self.extra: dict[str, Any] | None = None
-        self.citations: Sequence[Citation] = ()
+        self.citations: dict[Citation, None] = {}  # some come after its end
         self.ended = False
         self.block: Block | None = None
         self.half = ""  # of a surrogate pair, which the next delta completes
@@ -219,11 +219,10 @@ class Reply:
         """Attach sources to a text, by default the latest."""
         texts = (each for each in reversed(self._drafts) if each.kind == "text")
         draft = draft or next(texts, None)
-        if new := [each for each in citations if each.url or each.title or each.quote]:
-            draft = draft or self.start("text")
-            draft.citations = list(dict.fromkeys([*draft.citations, *new]))
-            if type(draft.block) is Text:
-                draft.block = replace(draft.block, citations=draft.citations)
+        for each in citations:
+            if each.url or each.title or each.quote:
+                draft = draft or self.start("text")
+                draft.citations[each] = None
 
     def identify(self, response_id: object, model: object) -> None:
         """Note the vendor's id of the response and its name of the model, where they are given."""
@@ -255,7 +254,7 @@ class Reply:
             self.events.append(BlockDelta(draft.id, draft.kind, "\ufffd", **self._scope))
         text = "".join(draft.parts)
         if draft.kind == "text":
-            self._close(draft, Text(text, draft.citations))
+            self._close(draft, Text(text, list(draft.citations) or ()))
         elif draft.kind == "thinking":
             self._close(draft, Thinking(text))
         elif draft.name and isinstance(args := parse_arguments(text), dict):
@@ -337,6 +336,9 @@ class Reply:
                 places.clear()
             if (self.usage or self.sent) and not (self.usage and (self.finish_reason or not cut_short)):
                 self.usage = self._estimate(self.usage or Usage())
+        for draft in self._drafts:
+            if draft.citations and type(draft.block) is Text:
+                draft.block = replace(draft.block, citations=list(draft.citations))
         blocks = [draft.block for draft in self._drafts if draft.block]
         if reason in ("stop", "tool_use"):
             # Vendors' own word on this misleads in both directions.
