@@ -37,6 +37,7 @@ from .reporter import Reporter
 from .speaker import Speaker
 
 _CANCEL_GRACE = 5
+_SECONDS_IN_HOOKS = 5
 _STORED_SCHEMA_BYTES = 16 * 1024  # since each request stores it again
 
 
@@ -72,6 +73,8 @@ class Calls:
         self._inbox = inbox
         self._announced: list[_Announced] = []
         self._running = 0
+        self._left: list[_Announced] = []
+        """Stopped ahead of a pause."""
 
     async def run(self) -> None:
         """Returns when every call has a result, or the loop is to pause."""
@@ -88,13 +91,15 @@ class Calls:
             for open_call in group:
                 self._announce(_Announced(open_call))
             await self._run_announced()
-            if self._announced:
+            if self._announced or self._left:
                 break
         if self._journal.conversation.open_calls:
             await self._ask_ahead()
 
     async def close(self, *, for_good: bool) -> None:
         """Stop what still runs, keep what has returned, and give every start event its end."""
+        if self._inbox.vetting:
+            await self._inbox.stop_vetting()
         if not (self._announced or for_good):
             return
         try:
@@ -108,8 +113,7 @@ class Calls:
                     await self._finish(each, outcome)
         finally:
             for each in self._announced.copy():
-                call = each.open_call.call
-                self._end(each, ToolExecutionEnd(call.id, call.name, paused=True, **self._reporter.scope))
+                self._end_as_paused(each)
 
     def _groups(self) -> Iterator[list[OpenCall]]:
         """Each call alone, but for neighbours that may run together."""
@@ -144,13 +148,52 @@ class Calls:
                     await self._advance(each)
             if not self._announced:
                 return
-            if control.would_pause and all(not each.job or each.job.can_be_left for each in self._announced):
+            if not control.would_pause:
+                await control.news()
+            elif not self._inbox.vetting and all(
+                not each.job or each.job.can_be_left for each in self._announced
+            ):
                 await self._reporter.catch_up()  # the reader may answer at once
                 if not control.answers:
                     return
+            elif self._in_the_way():
+                await self._wait_or_make_way()
             else:
                 await control.news()
-            await self._inbox.store_answers()
+            await self._inbox.store_answers(beside_tools=self._running > 0)
+
+    def _in_the_way(self) -> list[tuple[_Announced, Job]]:
+        """The tools that wait for an answer, if all else is in the hooks, and so may wait for a lock of theirs."""
+        jobs = [(each, each.job) for each in self._announced if each.job]
+        if any(job.task.done() or (job.is_in_tool and not job.can_be_left) for _, job in jobs):
+            return []
+        return [(each, job) for each, job in jobs if job.can_be_left]
+
+    async def _wait_or_make_way(self) -> None:
+        """If nothing moves, stop those tools now, which the pause would stop anyway."""
+        is_overdue = False
+
+        def ring() -> None:
+            nonlocal is_overdue
+            is_overdue = True
+            self._control.notify()
+
+        alarm = asyncio.get_running_loop().call_later(_SECONDS_IN_HOOKS, ring)
+        try:
+            await self._control.news()
+        finally:
+            alarm.cancel()
+        if not is_overdue:
+            return
+        await self._reporter.catch_up()  # the reader may still answer
+        waiting = [] if self._inbox.ready() else self._in_the_way()
+        await self._cancel([job for _, job in waiting], for_good=False)
+        for each, job in waiting:
+            if job.outcome:
+                await self._finish(each, job.outcome)
+            else:
+                self._left.append(each)
+                self._end_as_paused(each)
 
     async def _advance(self, each: _Announced) -> None:
         open_call, ready = each.open_call, self._check(each)
@@ -165,7 +208,7 @@ class Calls:
             )
         elif kind := await self._needs(each, tool, args):
             await self._request(each, kind)
-            if tool.is_client and tool.timeout is not None:
+            if tool.is_client and tool.timeout is not None and open_call.call.id not in self._inbox.vetting:
                 await self._time_client(each, tool.timeout)
         elif not self._control.pausing and self._running != self._most_running:
             await self._start(each, tool, args)
@@ -292,7 +335,7 @@ class Calls:
 
     async def _ask_ahead(self) -> None:
         """Before a pause, ask what the turn's later calls will need, so that one reply can answer them all."""
-        seen = {each.open_call.call.id for each in self._announced}
+        seen = {each.open_call.call.id for each in (*self._announced, *self._left)}
         await self.close(for_good=False)
         for open_call in list(self._journal.conversation.open_calls.values()):
             each = _Announced(open_call)
@@ -328,6 +371,10 @@ class Calls:
         )
         if successor:
             reporter.emit(HandedOver(successor, **reporter.scope))
+
+    def _end_as_paused(self, each: _Announced) -> None:
+        call = each.open_call.call
+        self._end(each, ToolExecutionEnd(call.id, call.name, paused=True, **self._reporter.scope))
 
     def _end(self, each: _Announced, event: ToolExecutionEnd) -> None:
         if each.job:

@@ -3,6 +3,7 @@
 An edit or a client's result for a sub-agent is looked at with that agent's tools and middleware, before it is stored.
 """
 
+import asyncio
 from contextlib import suppress
 from functools import partial
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from .._base.callbacks import settled
 from .._base.json import scrub
+from .._base.sync import finished
 from .._context import LoopContext
 from .._events import Answer, Steer, SteerApplied, ToolResult
 from .._log.calls import WITHHELD, OpenCall, hooks_needed
@@ -33,8 +35,11 @@ class Inbox(Struct, eq=False):
     _journal: Journal
     _reporter: Reporter
     _team: Team
+    vetting: dict[str, tuple[Answer, asyncio.Task[Outcome]]] = {}
+    """By call, the clients' results that pass the hooks in a task. Each stays among the answers until it is stored."""
 
-    async def store_answers(self, *, is_last: bool = False) -> None:
+    async def store_answers(self, *, is_last: bool = False, beside_tools: bool = False) -> None:
+        """`beside_tools` says that tools are running. A hook may wait for one of them, so the loop must not wait."""
         answers, desk = self._control.answers, self._control.desk
         if desk and desk.reading:
             await desk.settle()
@@ -42,13 +47,39 @@ class Inbox(Struct, eq=False):
                 self._control.check()
         if self._reporter.via or is_last:
             self._take_held()
-        while answers:
+        while answers and (ready := self.ready()):
             # Letters go first, since `store.push` has told their senders that they count.
-            index = next((i for i, each in enumerate(answers) if desk and desk.token_of(each[0])), 0)
+            index = next((i for i in ready if desk and desk.token_of(answers[i][0])), ready[0])
             answer, was_known = answers[index]
-            problem = await self._store_answer(answer, is_last) if was_known else unmatched(answer)
+            was_vetted = answer.call_id in self.vetting
+            problem = (
+                await self._store_answer(answer, is_last, beside_tools) if was_known else unmatched(answer)
+            )
+            if was_vetted:
+                del self.vetting[answer.call_id]
+            elif answer.call_id in self.vetting:
+                continue
             del answers[index]
             await self._conclude(answer, problem)
+
+    def ready(self) -> list[int]:
+        """The positions of the answers that wait neither for the hooks, nor behind one that does."""
+        return [
+            index
+            for index, (answer, _) in enumerate(self._control.answers)
+            if not (first := self.vetting.get(answer.call_id)) or (first[0] is answer and first[1].done())
+        ]
+
+    async def stop_vetting(self) -> None:
+        """The results still wait, so they pass the hooks again before the loop ends."""
+        tasks = [task for _, task in self.vetting.values()]
+        self.vetting.clear()
+        for task in tasks:
+            task.cancel()
+        try:
+            await finished(tasks)
+        except asyncio.CancelledError:
+            self._control.absorb_cancellation()
 
     async def store_waiting_answers(self) -> None:
         """Those for a loop that new input is about to supersede."""
@@ -74,7 +105,7 @@ class Inbox(Struct, eq=False):
                 control.answers.insert(0, (answer, True))
         control.held[:] = [each for each in control.held if self._reporter.via and each.call_id not in own]
 
-    async def _store_answer(self, answer: Answer, is_last: bool) -> Issue | None:
+    async def _store_answer(self, answer: Answer, is_last: bool, beside_tools: bool = False) -> Issue | None:
         speaker, held = self._team.speaker, self._control.held
         token = self._control.desk.token_of(answer) if self._control.desk else None
         for path, open_call in self._journal.conversation.all_open_calls():
@@ -100,7 +131,9 @@ class Inbox(Struct, eq=False):
                     text = "The loop ended before the sub-agent's middleware saw this answer. Push it again."
                     return replace(unmatched(answer), message=text)
             if isinstance(answer, ToolResult):
-                answer = await self._vetted_result(speaker, open_call, answer)
+                if not (result := await self._vetted_result(speaker, open_call, answer, beside_tools)):
+                    return None
+                answer = result
             elif speaker.hooks.input and (answer.reason or answer.args):
                 vetted = await self._reporter.consult_hooks(
                     vetted_approval, speaker.hooks, speaker.context(), open_call.call, answer
@@ -119,8 +152,10 @@ class Inbox(Struct, eq=False):
             break
         return unmatched(answer)
 
-    async def _vetted_result(self, speaker: Speaker, open_call: OpenCall, answer: ToolResult) -> ToolResult:
-        """A client has run its tool already, so middleware sees the result here, before it is stored."""
+    async def _vetted_result(
+        self, speaker: Speaker, open_call: OpenCall, answer: ToolResult, beside_tools: bool
+    ) -> ToolResult | None:
+        """A client has run its tool already, so middleware sees the result here. None if that goes on in a task."""
         if not speaker.hooks.call:
             return answer
         asked = next((each for each in open_call.pending if each.call_id == answer.call_id), None)
@@ -135,8 +170,15 @@ class Inbox(Struct, eq=False):
         if call.id != open_call.call.id:  # a question, whose tool is still inside these hooks
             hooks = [partial(reentered, hook) for hook in hooks if may_change_result(hook)]
         vet = partial(around_call, hooks, speaker.context(), call, answered, has_run=True)
-        outcome = await self._reporter.consult_hooks(vet)
-        message = outcome.message
+        if started := self.vetting.get(call.id):
+            message = (await self._reporter.consult_hooks(asyncio.wait_for, started[1], None)).message
+        elif beside_tools and call.id == open_call.call.id and not self._control.stopping:
+            task = asyncio.create_task(vet(), name="nessi-client-result")
+            task.add_done_callback(lambda _: self._control.notify())
+            self.vetting[call.id] = answer, task
+            return None
+        else:
+            message = (await self._reporter.consult_hooks(vet)).message
         return ToolResult(call.id, message.result, message.is_error, message.files)
 
     async def store_steering(self) -> None:

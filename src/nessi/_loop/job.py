@@ -53,6 +53,8 @@ class Job:
     # Most tools never change these, so a job pays nothing to set them.
     outcome: Outcome | None = None
     sub_agents: SubAgents | None = None
+    is_in_tool = False
+    """Rather than in the hooks around it."""
     _context: ToolContext[Any] | None = None
     _is_muted = False
     _last_position = 0
@@ -158,6 +160,7 @@ class Job:
 
     async def _execute(self, args: dict[str, Any]) -> Outcome:
         tool, call, context = self.tool, self._call, self._context
+        self.is_in_tool = True
         try:
             if tool.timeout is None:
                 output = await call_tool(tool, args, context)
@@ -174,7 +177,7 @@ class Job:
             fate = "It may have taken effect." if tool.is_async else "It may still take effect."
             return failure(call, "timeout", f"Timed out after {tool.timeout} s, with unknown outcome. {fate}")
         finally:
-            self._deadline = None
+            self._deadline, self.is_in_tool = None, False
         return await returned(tool, call, args, output, self._reporter.loop_id)
 
     # What the tool does through its context, from any thread.
