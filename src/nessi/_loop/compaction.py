@@ -16,7 +16,7 @@ from ..ai import Completion, NessiError, Provider, ProviderError, Request, Usage
 from ..ai._for_loops import is_refusal
 from ..records import Compacted
 from .control import Control
-from .hooks import vetted_reply
+from .hooks import vetted_reply, vetted_text
 from .reporter import Reporter
 from .requests import Exchange, Requests
 from .settings import CompactionContext, Compactor
@@ -31,6 +31,8 @@ class Compaction(Struct, eq=False):
     _control: Control
     _reporter: Reporter
     _requests: Requests
+    _replies: int = 0
+    """How many the compactors have got from a model."""
 
     async def run_if_due(self, speaker: Speaker) -> bool:
         """Returns whether it was due."""
@@ -55,7 +57,7 @@ class Compaction(Struct, eq=False):
                 return without_summary(ctx, keep=0)
             for compactor in dict.fromkeys([speaker.agent.compactor or WHEN_REFUSED, WHEN_REFUSED]):
                 try:
-                    proposal = await settled(compactor(ctx))
+                    proposal = await self._vetted(speaker, compactor, ctx)
                 except ProviderError as error:
                     if not (is_refusal(error.issue) or error.reason == "unusable_summary"):
                         raise  # an outage must not cost the history
@@ -78,6 +80,8 @@ class Compaction(Struct, eq=False):
             new_from=speaker.view.new_from,
             request=partial(self._request, speaker, record),
         )
+        if not overflowed:  # or it is the rescue, whose own note must always pass
+            compactor = partial(self._vetted, speaker, compactor)
         reporter.emit(CompactionStart(**reporter.scope))
         try:
             try:
@@ -90,6 +94,19 @@ class Compaction(Struct, eq=False):
             reporter.emit(CompactionEnd(stored, **reporter.scope))
         await self._requests.pay()
         return stored is not None
+
+    async def _vetted(
+        self, speaker: Speaker, compactor: Compactor, ctx: CompactionContext[Any]
+    ) -> tuple[str, int] | None:
+        """A summary that no model wrote has not passed `reply`, so it passes `input`."""
+        replies = self._replies
+        proposal = await settled(compactor(ctx))
+        if not (speaker.hooks.input and proposal and proposal[0].strip()) or self._replies > replies:
+            return proposal
+        try:
+            return await vetted_text(speaker.hooks, speaker.context(), proposal[0]), proposal[1]
+        except Blocked as error:
+            raise _blocked(error) from None
 
     async def _request(
         self, speaker: Speaker, record: Compacted, provider: Provider, request: Request
@@ -104,13 +121,14 @@ class Compaction(Struct, eq=False):
         if exchange.failure:
             raise ProviderError(exchange.failure)
         assert exchange.completion
+        self._replies += 1
         completion = replace(exchange.completion, usage=exchange.usage or Usage())
         if not speaker.hooks.reply:
             return completion
         try:
             message = await vetted_reply(speaker.hooks, speaker.context(), completion.message, set())
-        except Blocked as error:  # if this ended the loop, every later loop would end here too
-            raise ProviderError(f"The summary was blocked. {error}", reason="unusable_summary") from None
+        except Blocked as error:
+            raise _blocked(error) from None
         return replace(completion, message=message, refusal=None, issues=())
 
     async def _propose(
@@ -129,3 +147,8 @@ class Compaction(Struct, eq=False):
         end = safe_cut(context.messages, end, has_open_calls=bool(self._journal.conversation.open_calls))
         if end and text.strip():
             record.summary, record.end = scrub(text), view.offset + end
+
+
+def _blocked(error: Blocked) -> ProviderError:
+    """If this ended the loop, every later loop would end here too."""
+    return ProviderError(f"The summary was blocked. {error}", reason="unusable_summary")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from .._base.callbacks import settled
 from .._base.copies import detached
 from .._base.ids import new_id
-from .._base.json import copy_json, decode, encode
+from .._base.json import copy_json, decode, encode, scrub
 from .._context import LoopContext
 from .._errors import Blocked, ToolError, logger
 from .._events import ApprovalResponse
@@ -107,6 +107,11 @@ async def vetted_input(hooks: Hooks, ctx: LoopContext[Any], message: UserMessage
     return checked_input(await passed_through(hooks.input, ctx, detached(message)))
 
 
+async def vetted_text(hooks: Hooks, ctx: LoopContext[Any], text: str) -> str:
+    """For text that the model will get in a user message."""
+    return (await vetted_input(hooks, ctx, UserMessage(scrub(text)))).text
+
+
 async def vetted_approval(
     hooks: Hooks, ctx: LoopContext[Any], call: ToolCall, answer: ApprovalResponse
 ) -> ApprovalResponse | Outcome:
@@ -117,7 +122,7 @@ async def vetted_approval(
 
     async def vetted(text: str) -> str | None:
         try:
-            return (await vetted_input(hooks, ctx, UserMessage(text))).text
+            return await vetted_text(hooks, ctx, text)
         except BaseException as error:  # which must not cost the answer, or keep it waiting for ever
             if not is_hook_failure(error):
                 raise

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
@@ -26,6 +26,7 @@ from .._tools.definition import AnyTool
 from .._tools.invoke import call_tool, crashed, returned
 from .._tools.results import Outcome, failure
 from .._tools.values import NotJson, normalise
+from ..ai import ToolResultMessage
 from .control import Control
 from .hooks import around_call
 from .input import checked_input
@@ -33,7 +34,7 @@ from .reporter import Reporter
 from .settings import LoopOptions, Settings, checked_options
 from .speaker import Speaker
 from .subagents import SubAgents, fingerprint
-from .tool_events import guards_among, vetted_event
+from .tool_events import guards_among, may_change_result, vetted_event
 
 T = TypeVar("T")
 _BUFFERED_PROGRESS = 10_000
@@ -155,8 +156,28 @@ class Job:
 
     def _start(self, args: dict[str, Any]) -> Coroutine[Any, Any, Outcome]:
         if hooks := self._speaker.hooks.call:
-            return around_call(hooks, self._speaker.context(), self._call, partial(self._execute, args))
+            work = partial(
+                around_call, hooks, self._speaker.context(), self._call, partial(self._execute, args)
+            )
+            return self._with_vetted_historical(work) if self.tool.historical else work()
         return self._execute(args)
+
+    async def _with_vetted_historical(self, work: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """That function gets the tool's own object, which may hold more than the result that the hooks saw."""
+        outcome, call = await work(), self._call
+        hooks = [hook for hook in self._speaker.hooks.call if may_change_result(hook)]
+        if not (hooks and (historical := outcome.message.historical_result)):
+            return outcome
+        # Set already, so that a stop keeps the result.
+        self.outcome = without = Outcome(replace(outcome.message, historical_result=None))
+        shown = Outcome(ToolResultMessage(call.id, call.name, historical.value, False))
+
+        async def show() -> Outcome:
+            return shown
+
+        # With arguments of its own, so that a cache does not take it for the tool's result.
+        call = replace(call, args=call.args | {"historical": True})
+        return outcome if await around_call(hooks, self._speaker.context(), call, show) is shown else without
 
     async def _execute(self, args: dict[str, Any]) -> Outcome:
         tool, call, context = self.tool, self._call, self._context

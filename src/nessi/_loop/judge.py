@@ -12,6 +12,8 @@ from msgspec import Struct
 from .._base.callbacks import settled
 from .._base.json import copy_json, encode, scrub
 from .._context import LoopContext
+from .._errors import Blocked
+from .._log.calls import WITHHELD
 from .._log.journal import Journal
 from .._log.loops import LoopState
 from .._output.goal import Check, Goal, Rejected, submissions
@@ -19,6 +21,7 @@ from .._output.types import output_type
 from ..ai import Issue, NessiError, ToolResultMessage
 from ..records import Steered
 from .control import Ended
+from .hooks import vetted_text
 from .reporter import Reporter
 from .speaker import Speaker
 
@@ -97,6 +100,8 @@ class Judge(Struct, eq=False):
             problem = await self._reporter.consult(
                 "check", _complaint_of, goal.check, speaker.context(), value
             )
+            if problem and problem.strip() and speaker.hooks.input:
+                problem = await self._reporter.consult_hooks(_vetted_complaint, speaker, problem)
         if problem is not None:
             raise goal.invalid(problem, with_tools=speaker.has_tools)
         self.data, self.value, self._accepted_at = data, value, len(self._journal.conversation.messages)
@@ -117,6 +122,14 @@ async def _complaint_of(check: Check, ctx: LoopContext[Any], value: object) -> s
     if not isinstance(complaint, str | None):  # True or False could mean either
         raise NessiError(f"it must return None or a complaint as text, not {type(complaint).__name__}.")
     return complaint or None
+
+
+async def _vetted_complaint(speaker: Speaker, complaint: str) -> str:
+    """A check has `deps`, which no hook has seen. The answer is rejected even if the words are blocked."""
+    try:
+        return await vetted_text(speaker.hooks, speaker.context(), complaint)
+    except Blocked:
+        return WITHHELD
 
 
 def typed_result(speaker: Speaker, message: ToolResultMessage) -> object:
