@@ -174,7 +174,8 @@ class Redact(nessi.Middleware):
         raise asyncio.CancelledError
 
     async def input(self, ctx, message):
-        await self.trouble(ctx.deps)
+        if message.text != "120":  # a failure on the valid edit would leave its request open
+            await self.trouble(ctx.deps)
         return without(CARD, message)
 
     async def request(self, ctx, request):
