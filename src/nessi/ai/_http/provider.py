@@ -181,7 +181,7 @@ class HttpProvider(WritingProvider):
                 while chunk:
                     _decode(reply, decoder.frame, framer.feed(chunk))
                     chunk = b""  # a waiting stream holds no bytes that it has read
-                    if reply.events:
+                    if reply.events and not (reply.done and response.has_arrived):  # the last go with the end
                         response.without_output, start = 0, b""
                         await outlet.flush()
                     if not reply.done:

@@ -234,6 +234,11 @@ class Response:
         self._timer: asyncio.TimerHandle | None = None
         self._received = 0
 
+    @property
+    def has_arrived(self) -> bool:
+        """Whether the whole body has."""
+        return self._content.is_eof()
+
     async def read(self) -> bytes:
         """What has arrived since the last read; empty at the end."""
         self._waiting_since = started = time.monotonic()
@@ -293,7 +298,7 @@ class Response:
 
     async def finish(self) -> None:
         """Give the body a moment to end, so that its connection can be used again."""
-        if not self._content.is_eof():
+        if not self.has_arrived:
             try:
                 async with asyncio.timeout(0.25):
                     await self._content.wait_eof()
