@@ -8,13 +8,8 @@ from pydantic import AfterValidator, BaseModel, Field
 import nessi
 from nessi import AssistantMessage, Text, UserMessage
 from nessi.ai import Issue, ProviderError
+from tests.loop.test_middleware import SECRET, clean
 from tests.support.loops import ListStore, agent_of, call, results
-
-SECRET = "4111-1111"
-
-
-def clean(value):
-    return nessi.from_json(nessi.to_json(value).replace(SECRET, "****"), type(value))
 
 
 class Redact(nessi.Middleware):
