@@ -62,8 +62,9 @@ async def test_a_signature_goes_back_on_its_part(respond):
     assert request.json["contents"][1] == {"role": "model", "parts": list(GEMINI_TURN[1:])}
 
 
-async def test_a_signature_in_an_empty_last_part_belongs_to_the_text():
-    answer, _ = await ask(gemini_stream({"text": "Hello."}, {"text": "", "thoughtSignature": "c2ln"}))
+@pytest.mark.parametrize("empty", [{"text": ""}, {}])
+async def test_a_signature_in_an_empty_last_part_belongs_to_the_text(empty):
+    answer, _ = await ask(gemini_stream({"text": "Hello."}, empty | {"thoughtSignature": "c2ln"}))
     _, request = await ask(OK, messages=[HI, answer.message, HI])
     assert request.json["contents"][1]["parts"] == [{"text": "Hello.", "thoughtSignature": "c2ln"}]
 

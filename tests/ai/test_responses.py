@@ -260,3 +260,26 @@ async def test_an_error_event_without_a_response_fails_the_reply(type):
     with pytest.raises(ProviderError, match="Slow down") as caught:
         await ask(Response([sse(delta), sse(failure), b"data: [DONE]\n\n"]))
     assert caught.value.retryable
+
+
+@pytest.mark.parametrize("kept", [("delta", "done", "completed"), ("done", "completed")])
+@pytest.mark.parametrize("ids", [("msg_1", "msg_2"), (None, None)])
+async def test_two_messages_without_an_index_both_arrive_once(kept, ids):
+    items = openai_text("One.", id=ids[0]), openai_text("Two.", id=ids[1])
+    events = [
+        {key: value for key, value in event.items() if key != "output_index"}
+        for event in openai_events(*items)
+        if event["type"].endswith(kept)
+    ]
+    last_done_again = [*events[:-1], *events[-2:]]
+    for each in events, last_done_again:
+        answer, _ = await ask(stream(each))
+        assert [block.text for block in answer.message.content] == ["One.", "Two."]
+
+
+async def test_reasoning_goes_back_if_only_the_whole_response_has_its_encrypted_content():
+    events = list(openai_events(*OPENAI_TURN))
+    for event in events:
+        if "item" in event:
+            event["item"] = {key: value for key, value in event["item"].items() if key != "encrypted_content"}
+    assert await replayed(stream(events)) == list(OPENAI_TURN)

@@ -139,7 +139,7 @@ class GeminiDecoder(Decoder):
                 elif part.text is not None and not part.thought_signature:
                     reply.write("thinking" if part.thought else "text", part.text)
                 elif part.text is not None:
-                    self._signed_text("thinking" if part.thought else "text", part)
+                    self._signed_text(part.text, part.thought_signature, part.thought)
                 else:
                     others = others or _other_parts(data)
                     self._other(next(others))
@@ -164,14 +164,17 @@ class GeminiDecoder(Decoder):
             self.reply.add(made_file(given.get("data"), given.get("mimeType"), signature=signature))
         elif names:
             self.reply.add(VendorBlock(names[0], part))
+        elif signature := part.get("thoughtSignature"):
+            self._signed_text("", signature, part.get("thought"))
 
-    def _signed_text(self, kind: BlockKind, part: _Part) -> None:
+    def _signed_text(self, text: str, signature: str | None, is_thought: bool | None) -> None:
         """A stream signs its text in a last, empty part. A block holds one signature."""
+        kind: BlockKind = "thinking" if is_thought else "text"
         draft = self.reply.current
         if draft is None or draft.kind != kind or draft.signature:
             draft = self.reply.start(kind)
-        draft.signature = part.thought_signature
-        self.reply.write(draft, part.text or "")
+        draft.signature = signature
+        self.reply.write(draft, text)
 
     def _function_call(self, call: _Call, signature: str | None) -> None:
         reply = self.reply

@@ -141,9 +141,9 @@ class ResponsesDecoder(Decoder):
         event = decode(data, _EVENT, self.reply.halves)
         if (target := _DELTAS.get(event.type)) and isinstance(event.delta, str):
             type, field = target
-            output = self._outputs.get((type, event.output_index)) or self._add(
-                _Item(type), event.output_index
-            )
+            output = self._outputs.get((type, event.output_index))
+            if not output or (output.is_done and event.output_index is None):
+                output = self._add(_Item(type), event.output_index)
             self._write(output, field, event.summary_index, event.delta)
         elif event.type.startswith("response.function_call_arguments."):
             self._arguments(decode(data, _ARGUMENTS))
@@ -213,6 +213,8 @@ class ResponsesDecoder(Decoder):
     def _find(self, item: _Item, index: int | None) -> _Output | None:
         output = self._outputs.get((item.type, index))
         if item.type != "function_call":
+            if output and output.is_done and index is None:  # it may be the one before
+                return output if (item.id == output.item.id if item.id else item == output.item) else None
             return output
         id = item.call_id or item.id
         if known := self._calls.get((id, index)) or self._calls.get((id,)):
@@ -355,7 +357,9 @@ class ResponsesDecoder(Decoder):
                 if type not in streamed or (draft and not draft.ended):
                     self._keep_vendors(raw, index)
             elif streamed and item.type == "reasoning":
-                continue
+                output = self._outputs.get((item.type, index))
+                if output and output.draft and item.encrypted_content and not output.draft.signature:
+                    self._complete(output, item)  # some hosts give the encrypted content only here
             elif item.type not in streamed:
                 self._complete(self._add(item, index), item)
             elif item.type == "message" and not is_cited and isinstance(item.content, list):
