@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, Literal, Self
 
 from .._base.json import scrub
-from .._base.sync import background_loop, call_on, can_block, finished, wait
+from .._base.sync import background_loop, call_on, can_block, finished, resolve, wait
 from .._errors import ToolError
 from .._events import Answer, EarlierEvent, Event, LoopEnd, Output, Steer
 from .input import checked_answer
@@ -152,8 +152,7 @@ class _Bell:
     future: asyncio.Future[None]
 
     def __call__(self) -> None:
-        if not self.future.done():
-            self.future.set_result(None)
+        resolve(self.future)
 
 
 class _Reader:
