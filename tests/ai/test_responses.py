@@ -283,3 +283,14 @@ async def test_reasoning_goes_back_if_only_the_whole_response_has_its_encrypted_
         if "item" in event:
             event["item"] = {key: value for key, value in event["item"].items() if key != "encrypted_content"}
     assert await replayed(stream(events)) == list(OPENAI_TURN)
+
+
+@pytest.mark.parametrize("kept", [("added", "delta", "done", "completed"), ("done", "completed")])
+async def test_an_empty_second_message_without_an_index_does_not_repeat_the_first(kept):
+    events = [
+        {key: value for key, value in event.items() if key != "output_index"}
+        for event in openai_events(openai_text("One."), openai_text("", id="msg_2", content=[]))
+        if event["type"].endswith(kept)
+    ]
+    answer, _ = await ask(stream(events))
+    assert answer.text == "One."

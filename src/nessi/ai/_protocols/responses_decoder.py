@@ -125,6 +125,7 @@ class ResponsesDecoder(Decoder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._outputs: dict[tuple[str, int | None], _Output] = {}
+        self._written: set[str] = set()  # the types of items whose place another has taken
         self._calls: dict[tuple[object, ...], _Output] = {}  # by an id, with and without the index
         self._strays: dict[int | None, list[str]] = {}  # the arguments of calls that are not announced yet
         reply.expect_think_tags()
@@ -227,6 +228,8 @@ class ResponsesDecoder(Decoder):
         return None if is_another else output
 
     def _add(self, item: _Item, index: int | None) -> _Output:
+        if (before := self._outputs.get((item.type, index))) and before.fields:
+            self._written.add(item.type)
         output = self._outputs[item.type, index] = _Output(item)
         if item.type == "function_call":
             for id in filter(None, (item.id, item.call_id)):
@@ -349,7 +352,7 @@ class ResponsesDecoder(Decoder):
         if response.error or status in ("failed", "cancelled"):
             raise vendor_error(encode({"error": response.error or f"the response has the status {status}"}))
         streamed = {type for (type, _), output in self._outputs.items() if output.fields}
-        streamed.update(type for type, _ in self._vendors)
+        streamed.update(self._written, (type for type, _ in self._vendors))
         calls, is_cited = [], self._has_citations
         for index, raw in enumerate(response.output or ()):
             if (item := self._known(raw)) is None:
