@@ -22,7 +22,8 @@ class Middleware(Generic[Deps]):
     def input(self, ctx: LoopContext[Deps], message: UserMessage, /) -> MaybeAwaitable[UserMessage]:
         """Runs before a person's words are stored: input, steering, or the text in an approver's answer.
 
-        It also gets a check's complaint, and a summary that no model wrote. Returns the message to store.
+        It also gets a check's complaint, and a summary that is not just a model's reply.
+        Returns the message to store.
         """
         return message
 

@@ -98,3 +98,36 @@ async def test_a_blocked_summary_does_not_keep_a_refused_conversation_from_going
     )
     assert SECRET not in await everything(agent, store)
     assert "A summary." in agent.provider.requests[-1].messages[0].text
+
+
+async def test_what_a_compactor_adds_to_a_models_summary_passes_input():
+    async def compactor(ctx):
+        reply = await ctx.request(ctx.provider, nessi.ai.Request(messages=[UserMessage("Sum up.")]))
+        return f"{reply.text} Card {ctx.deps}", 2
+
+    store = nessi.MemoryStore([UserMessage("Old"), AssistantMessage([Text("Ok")])])
+    agent = agent_of(
+        "Short.", "Done.", middleware=[Redact()], compact_at=lambda ctx: True, compactor=compactor
+    )
+    seen = await everything(agent, store)
+    assert SECRET not in seen and "Short. Card ****" in seen
+
+
+async def test_a_cache_does_not_take_a_historical_value_for_a_result():
+    cached = {}
+
+    class Cache(nessi.Middleware):
+        async def call(self, ctx, call, next):
+            if (key := nessi.to_json(call.args)) not in cached:
+                cached[key] = await next()
+            return cached[key]
+
+    @nessi.tool(historical=lambda args, output, id: "Left out.")
+    async def prices(historical: bool) -> str:
+        return "old" if historical else "new"
+
+    calls = call("prices", "c1", historical=False), call("prices", "c2", historical=True)
+    await agent_of(*calls, "Done.", tools=[prices], middleware=[Cache()]).run(
+        "Go", store=(store := ListStore())
+    )
+    assert await results(store) == {"c1": "new", "c2": "old"}

@@ -21,7 +21,7 @@ from .reporter import Reporter
 from .requests import Exchange, Requests
 from .settings import CompactionContext, Compactor
 from .speaker import Speaker
-from .summarize import WHEN_REFUSED, safe_cut, without_summary
+from .summarize import WHEN_REFUSED, is_reply, safe_cut, without_summary
 
 _MOST_ROUNDS = 5
 
@@ -31,8 +31,8 @@ class Compaction(Struct, eq=False):
     _control: Control
     _reporter: Reporter
     _requests: Requests
-    _replies: int = 0
-    """How many the compactors have got from a model."""
+    _last_reply: str = ""
+    """The text that a compactor last got from a model."""
 
     async def run_if_due(self, speaker: Speaker) -> bool:
         """Returns whether it was due."""
@@ -98,10 +98,10 @@ class Compaction(Struct, eq=False):
     async def _vetted(
         self, speaker: Speaker, compactor: Compactor, ctx: CompactionContext[Any]
     ) -> tuple[str, int] | None:
-        """A summary that no model wrote has not passed `reply`, so it passes `input`."""
-        replies = self._replies
+        """A summary that is not just a model's reply has not passed `reply`, so it passes `input`."""
+        self._last_reply = ""
         proposal = await settled(compactor(ctx))
-        if not (speaker.hooks.input and proposal and proposal[0].strip()) or self._replies > replies:
+        if not (speaker.hooks.input and proposal) or is_reply(proposal[0], self._last_reply):
             return proposal
         try:
             return await vetted_text(speaker.hooks, speaker.context(), proposal[0]), proposal[1]
@@ -121,14 +121,15 @@ class Compaction(Struct, eq=False):
         if exchange.failure:
             raise ProviderError(exchange.failure)
         assert exchange.completion
-        self._replies += 1
         completion = replace(exchange.completion, usage=exchange.usage or Usage())
         if not speaker.hooks.reply:
+            self._last_reply = completion.text
             return completion
         try:
             message = await vetted_reply(speaker.hooks, speaker.context(), completion.message, set())
         except Blocked as error:
             raise _blocked(error) from None
+        self._last_reply = message.text
         return replace(completion, message=message, refusal=None, issues=())
 
     async def _propose(

@@ -176,7 +176,8 @@ class Job:
             return shown
 
         # With arguments of its own, so that a cache does not take it for the tool's result.
-        call = replace(call, args=call.args | {"historical": True})
+        # Not True, which a tool's own parameter of this name could be.
+        call = replace(call, args=call.args | {"historical": "[historical value]"})
         return outcome if await around_call(hooks, self._speaker.context(), call, show) is shown else without
 
     async def _execute(self, args: dict[str, Any]) -> Outcome:

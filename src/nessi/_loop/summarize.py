@@ -61,6 +61,11 @@ WHEN_REFUSED = summarize()
 """The default compactor. Without `compact_at`, it runs only after a provider has refused the conversation."""
 
 
+def is_reply(summary: str, reply: str) -> bool:
+    """Whether a summary holds nothing but a model's reply, and our own note."""
+    return summary.removesuffix(_SKIPPED).strip() in reply
+
+
 def without_summary(ctx: CompactionContext[Any], keep: float) -> Summary:
     """The last resort: a note in place of the older messages."""
     end = min(_start_of_kept(ctx.messages, int(estimate_tokens(ctx.messages) * keep), True), ctx.new_from)
