@@ -98,3 +98,47 @@ async def test_the_wait_for_the_lock_does_not_count_against_a_clients_timeout():
             await asyncio.sleep(0.6)
             gate.open.set()
     assert await results(store) == {"wait": "waited", "soon": "Oslo"}
+
+
+def helper_that_runs(agent):
+    @nessi.tool(parallel=True, idempotent=True)
+    async def helper(ctx: nessi.ToolContext) -> str:
+        return (await ctx.run(agent, "Go")).text
+
+    return helper
+
+
+class AllButHelpers(OneAtATime):
+    async def call(self, ctx, call, next):
+        if call.name == "helper":
+            return await next()
+        async with self.lock:
+            return await next()
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_loop_pauses_though_a_sub_agents_call_waits_for_the_lock(depth, monkeypatch):
+    monkeypatch.setattr("nessi._loop.calls._SECONDS_IN_HOOKS", 0.01)
+    other, store = plain, ListStore()
+    for level in range(depth):
+        other = helper_that_runs(agent_of(call(other.name, f"inner{level}"), "Found.", tools=[other]))
+    agent = agent_with(AllButHelpers(), ask, other)
+    (question,) = (await agent.run("Go", store=store)).pending
+    await store.push(nessi.ApprovalResponse(question.call_id, True))
+    assert (await agent.run(store=store)).text == "Done."
+    assert await results(store) == {"ask": True, "helper": "Found."}
+
+
+async def test_a_slow_hook_on_a_sub_agents_client_result_does_not_pause_the_loop(monkeypatch):
+    class Slow(nessi.Middleware):
+        async def call(self, ctx, call, next):
+            await asyncio.sleep(0.2 if call.name == "where" else 0)
+            return await next()
+
+    monkeypatch.setattr("nessi._loop.calls._SECONDS_IN_HOOKS", 0.01)
+    helper = helper_that_runs(agent_of(call("where"), "Found.", tools=[where]))
+    loop = agent_with(Slow(), helper).run("Go", on_request="pause")
+    async for event in loop:
+        if event.type == "tool_action_request":
+            loop.push(nessi.ToolResult(event.call_id, "Oslo"))
+    assert event.reason == "stop"

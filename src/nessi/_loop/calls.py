@@ -78,6 +78,8 @@ class Calls:
 
     async def run(self) -> None:
         """Returns when every call has a result, or the loop is to pause."""
+        if self._reporter.via and self._speaker.hooks.call:
+            self._control.is_held_up = self._is_held_up
         for open_call in list(self._journal.conversation.open_calls.values()):
             if open_call.edited_args is not None:  # first, so that a better answer finds its request open
                 each = _Announced(open_call)
@@ -98,6 +100,7 @@ class Calls:
 
     async def close(self, *, for_good: bool) -> None:
         """Stop what still runs, keep what has returned, and give every start event its end."""
+        self._control.is_held_up = None
         if self._inbox.vetting:
             await self._inbox.stop_vetting()
         if not (self._announced or for_good):
@@ -148,6 +151,8 @@ class Calls:
                     await self._advance(each)
             if not self._announced:
                 return
+            if control.is_held_up and control.would_pause:
+                control.notify_callers()  # one of their tools may be in the way
             if not control.would_pause:
                 await control.news()
             elif not self._inbox.vetting and all(
@@ -162,12 +167,19 @@ class Calls:
                 await control.news()
             await self._inbox.store_answers(beside_tools=self._running > 0)
 
+    def _is_held_up(self) -> bool:
+        return self._running > 0 and not any(each.job and each.job.is_at_work for each in self._announced)
+
     def _in_the_way(self) -> list[tuple[_Announced, Job]]:
         """The tools that wait for an answer, if all else is in the hooks, and so may wait for a lock of theirs."""
-        jobs = [(each, each.job) for each in self._announced if each.job]
-        if any(job.task.done() or (job.is_in_tool and not job.can_be_left) for _, job in jobs):
+        if not self._is_held_up():
             return []
-        return [(each, job) for each, job in jobs if job.can_be_left]
+        answered = self._inbox.callers_with_a_result_in_the_hooks()
+        return [
+            (each, each.job)
+            for each in self._announced
+            if each.job and each.job.can_be_left and each.open_call.call.id not in answered
+        ]
 
     async def _wait_or_make_way(self) -> None:
         """If nothing moves, stop those tools now, which the pause would stop anyway."""

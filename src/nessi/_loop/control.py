@@ -6,7 +6,7 @@ reader. Writes to the store are outside, and so always finish.
 
 import asyncio
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from .._base.sync import call_on, resolve
@@ -53,6 +53,8 @@ class Control:
         """Who made each call of a sub-agent. These two are shared by the whole tree."""
         self.desk: Desk | None = outer.desk if outer else None
         self.known_calls: Container[str] | None = None
+        self.is_held_up: Callable[[], bool] | None = None
+        """While a sub-agent runs calls through hooks: whether none of them is at work in its tool."""
         self.steering: list[Steer] = []
         self._closed = False
         self._lock = threading.Lock()
@@ -102,6 +104,11 @@ class Control:
             each.notify_all()
 
     # From the run
+
+    def notify_callers(self) -> None:
+        if self._outer:
+            self._outer.notify()
+            self._outer.notify_callers()
 
     @property
     def is_closed(self) -> bool:

@@ -70,6 +70,11 @@ class Inbox(Struct, eq=False):
             if not (first := self.vetting.get(answer.call_id)) or (first[0] is answer and first[1].done())
         ]
 
+    def callers_with_a_result_in_the_hooks(self) -> set[str]:
+        """The calls whose sub-agents can go on as soon as the hooks return."""
+        calls = self._journal.conversation.all_open_calls() if self.vetting else ()
+        return {path[0][0] for path, each in calls if path and each.call.id in self.vetting}
+
     async def stop_vetting(self) -> None:
         """The results still wait, so they pass the hooks again before the loop ends."""
         tasks = [task for _, task in self.vetting.values()]

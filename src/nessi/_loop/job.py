@@ -96,6 +96,13 @@ class Job:
         waits = waits and all(question.is_shown for question in self.questions)
         return waits and not self.task.done() and self.tool.idempotent
 
+    @property
+    def is_at_work(self) -> bool:
+        """Whether it will move on by itself. In the hooks, it or its sub-agents may be waiting for a lock."""
+        if self.task.done():
+            return True
+        return self.is_in_tool and not (self.can_be_left or (self.sub_agents and self.sub_agents.are_held_up))
+
     def final_outcome(self) -> Outcome:
         """Once its task is done."""
         if self.outcome:

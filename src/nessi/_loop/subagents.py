@@ -118,12 +118,19 @@ class SubAgents:
                 self._earlier.setdefault(run.latest.id.rpartition("_")[2], []).append(position)
         self._last_position = max(runs, default=0)
         self._runs: set[asyncio.Task[LoopEnd]] = set()
+        self._controls: set[Control] = set()
         self._parked: dict[asyncio.Future[None], Callable[[], bool]] = {}
 
     @property
     def are_parked(self) -> bool | None:
         """Whether all runs wait for an answer. None if there is no run."""
         return len(self._parked) == len(self._runs) if self._runs else None
+
+    @property
+    def are_held_up(self) -> bool:
+        """Whether each run is parked, or has all its calls in the hooks."""
+        in_hooks = sum(bool(each.is_held_up and each.is_held_up()) for each in self._controls)
+        return 0 < in_hooks == len(self._runs) - len(self._parked)
 
     def wake_answered(self) -> None:
         for future, is_answered in list(self._parked.items()):
@@ -148,8 +155,9 @@ class SubAgents:
 
     def _forget(self, task: asyncio.Task[LoopEnd]) -> None:
         self._runs.discard(task)
-        if self._parked:  # the others may all be, so that the caller can pause now
+        if self._runs:  # the others may all be parked or held up, so that the caller can pause now
             self._control.notify()
+            self._control.notify_callers()
 
     async def close(self) -> None:
         """No run outlives its tool."""
@@ -191,9 +199,11 @@ class SubAgents:
     async def _until_paused_or_ended(self, life: "Answering") -> LoopEnd:
         """In a task of its own, which is stopped and never cancelled, so that its writes finish."""
         task = asyncio.create_task(life.inside_outer(), name="nessi-sub-agent")
+        self._controls.add(life.control)
         try:
             await asyncio.shield(task)
         finally:
+            self._controls.discard(life.control)
             if not task.done():
                 life.control.stop("cancelled" if self.is_being_left else "aborted")
                 await finished([task])
