@@ -87,7 +87,7 @@ async def test_an_abort_keeps_a_clients_result_that_waits_for_the_lock():
 
 
 async def test_the_wait_for_the_lock_does_not_count_against_a_clients_timeout():
-    @nessi.client_tool(parallel=True, timeout=0.5)
+    @nessi.client_tool(parallel=True, timeout=2)
     def soon() -> str: ...
 
     hook, store, gate = OneAtATime(), ListStore(), Gate()
@@ -95,7 +95,7 @@ async def test_the_wait_for_the_lock_does_not_count_against_a_clients_timeout():
     async for event in loop:
         if event.type == "tool_action_request":
             loop.push(nessi.ToolResult("soon", "Oslo"))
-            await asyncio.sleep(0.6)
+            await asyncio.sleep(2.1)
             gate.open.set()
     assert await results(store) == {"wait": "waited", "soon": "Oslo"}
 
@@ -142,3 +142,24 @@ async def test_a_slow_hook_on_a_sub_agents_client_result_does_not_pause_the_loop
         if event.type == "tool_action_request":
             loop.push(nessi.ToolResult(event.call_id, "Oslo"))
     assert event.reason == "stop"
+
+
+async def test_a_tool_that_was_stopped_early_goes_on_if_its_answer_comes_before_the_pause(monkeypatch):
+    class Slow(nessi.Middleware):
+        async def call(self, ctx, call, next):
+            if call.name == "plain":
+                await gate.wait()
+            return await next()
+
+    monkeypatch.setattr("nessi._loop.calls._SECONDS_IN_HOOKS", 0.01)
+    gate, store, events = Gate(), ListStore(), []
+    loop = agent_with(Slow(), ask, plain).run("Go", store=store, on_request="pause")
+    async for event in loop:
+        events.append(event)
+        if event.type == "tool_action_request":
+            question = event
+        elif event.type == "tool_execution_end" and event.paused:
+            loop.push(nessi.ApprovalResponse(question.call_id, True))
+            gate.open.set()
+    assert_balanced(events)
+    assert (event.reason, await results(store)) == ("stop", {"ask": True, "plain": "Oslo"})

@@ -93,6 +93,8 @@ class Calls:
             for open_call in group:
                 self._announce(_Announced(open_call))
             await self._run_announced()
+            while self._left and self._take_up_answered():
+                await self._run_announced()
             if self._announced or self._left:
                 break
         if self._journal.conversation.open_calls:
@@ -166,6 +168,17 @@ class Calls:
             else:
                 await control.news()
             await self._inbox.store_answers(beside_tools=self._running > 0)
+
+    def _take_up_answered(self) -> bool:
+        """Start those again that were stopped ahead of the pause, and have got their answer since."""
+        is_waiting = self._journal.conversation.is_waiting
+        answered = [each for each in self._left if not is_waiting(each.open_call.call.id)]
+        if self._control.pausing or not answered:
+            return False
+        for each in answered:
+            self._left.remove(each)
+            self._announce(_Announced(each.open_call))
+        return True
 
     def _is_held_up(self) -> bool:
         return self._running > 0 and not any(each.job and each.job.is_at_work for each in self._announced)
