@@ -131,3 +131,16 @@ async def test_a_cache_does_not_take_a_historical_value_for_a_result():
         "Go", store=(store := ListStore())
     )
     assert await results(store) == {"c1": "new", "c2": "old"}
+
+
+async def test_a_hook_that_fails_on_a_summary_is_named_as_the_cause():
+    class Broken(nessi.Middleware):
+        def input(self, ctx, message):
+            if message.text == "Short.":
+                raise KeyError("rules")
+            return message
+
+    store = nessi.MemoryStore([UserMessage("Old"), AssistantMessage([Text("Ok")])])
+    agent = agent_of(middleware=[Broken()], compact_at=lambda ctx: True, compactor=lambda ctx: ("Short.", 2))
+    events = [event async for event in agent.run("Go", store=store)]
+    assert (events[-1].reason, events[-1].error.reason) == ("error", "middleware")

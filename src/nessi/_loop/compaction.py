@@ -1,7 +1,8 @@
 """Running a compactor, and keeping its cut away from open calls. Nothing is ever deleted."""
 
+from collections.abc import Awaitable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +23,8 @@ from .requests import Exchange, Requests
 from .settings import CompactionContext, Compactor
 from .speaker import Speaker
 from .summarize import WHEN_REFUSED, is_reply, safe_cut, without_summary
+
+T = TypeVar("T")
 
 _MOST_ROUNDS = 5
 
@@ -103,10 +106,16 @@ class Compaction(Struct, eq=False):
         proposal = await settled(compactor(ctx))
         if not (speaker.hooks.input and proposal) or is_reply(proposal[0], self._last_reply):
             return proposal
-        try:
-            return await vetted_text(speaker.hooks, speaker.context(), proposal[0]), proposal[1]
-        except Blocked as error:
-            raise _blocked(error) from None
+        return await self._through(vetted_text(speaker.hooks, speaker.context(), proposal[0])), proposal[1]
+
+    async def _through(self, hooks: Awaitable[T]) -> T:
+        """If a block ended the loop, every later loop would end here too. So it only drops the summary."""
+        with self._reporter.calling("middleware"):
+            try:
+                return await hooks
+            except Blocked as error:
+                why = str(error)
+        raise ProviderError(f"The summary was blocked. {why}", reason="unusable_summary")
 
     async def _request(
         self, speaker: Speaker, record: Compacted, provider: Provider, request: Request
@@ -125,10 +134,9 @@ class Compaction(Struct, eq=False):
         if not speaker.hooks.reply:
             self._last_reply = completion.text
             return completion
-        try:
-            message = await vetted_reply(speaker.hooks, speaker.context(), completion.message, set())
-        except Blocked as error:
-            raise _blocked(error) from None
+        message = await self._through(
+            vetted_reply(speaker.hooks, speaker.context(), completion.message, set())
+        )
         self._last_reply = message.text
         return replace(completion, message=message, refusal=None, issues=())
 
@@ -148,8 +156,3 @@ class Compaction(Struct, eq=False):
         end = safe_cut(context.messages, end, has_open_calls=bool(self._journal.conversation.open_calls))
         if end and text.strip():
             record.summary, record.end = scrub(text), view.offset + end
-
-
-def _blocked(error: Blocked) -> ProviderError:
-    """If this ended the loop, every later loop would end here too."""
-    return ProviderError(f"The summary was blocked. {error}", reason="unusable_summary")
