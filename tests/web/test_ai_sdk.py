@@ -347,9 +347,15 @@ async def test_regenerating_after_steering_keeps_it_and_the_approved_call(databa
     assert refunded == [7]
 
 
-async def test_an_edit_that_is_sent_twice_does_not_abort_its_own_loop(database):
+class Shout(nessi.Middleware):
+    def input(self, ctx, message):
+        return nessi.UserMessage(message.text.upper())
+
+
+@pytest.mark.parametrize("middleware", [[], [Shout()]])
+async def test_an_edit_that_is_sent_twice_does_not_abort_its_own_loop(database, middleware):
     model = Dictated("1")
-    async with served(Agent(model), database) as client, official(client) as do:
+    async with served(Agent(model, middleware=middleware), database) as client, official(client) as do:
         id = (await do("sendMessage", {"text": "a"}))["messages"][0]["id"]
         model.say("one ")
         edited = await do("sendMessage", {"text": "b", "messageId": id}, until="one ")

@@ -10,7 +10,19 @@ from typing import Any
 from msgspec.structs import asdict
 from starlette.exceptions import HTTPException
 
-from nessi import Agent, SessionBusy, Snapshot, Steer, Tool, ToolActionRequest, UserMessage, settled
+from nessi import (
+    Agent,
+    Loop,
+    MemoryStore,
+    Message,
+    SessionBusy,
+    Snapshot,
+    Steer,
+    Tool,
+    ToolActionRequest,
+    UserMessage,
+    settled,
+)
 
 from . import _history
 from ._caller import Action, Caller
@@ -62,6 +74,24 @@ class Conversation:
             with bad_request("The front-end tools cannot be used. ", TypeError, RecursionError):
                 self._agent = agent.with_tools(self.front_end_tools) if self.front_end_tools else agent
         return self._agent
+
+    async def _options(self) -> dict[str, Any]:
+        if self._run_options is None:
+            request, getters = self.caller.request_for(self.owner), self.caller.service.run_options
+            self._run_options = {
+                name: await settled(get(request, self.owner)) for name, get in getters.items() if get
+            }
+        return self._run_options
+
+    async def as_stored(self, input: UserMessage) -> Message:
+        """What middleware makes of a message, as a loop on another store shows before it would ask the model."""
+        if not await self.has_input_middleware():
+            return input
+        agent, store, options = await self.agent(), MemoryStore(), await self._options()
+        loop: Loop = agent.run(input, store=store, steering=lambda _: loop.pause(), **options)
+        async for _ in loop:
+            pass
+        return next(iter(await store.messages()), input)
 
     async def has_input_middleware(self) -> bool:
         agent = await self.agent()
@@ -134,11 +164,7 @@ class Conversation:
         if (previous := self.hub.running.get(self.key)) and await previous.goes_on():
             raise SessionBusy
         agent = await self.agent()
-        if self._run_options is None:
-            request, getters = self.caller.request_for(self.owner), self.caller.service.run_options
-            self._run_options = {
-                name: await settled(get(request, self.owner)) for name, get in getters.items() if get
-            }
+        await self._options()
         self.hub.require_room(self.owner)
         return agent
 
@@ -150,7 +176,7 @@ class Conversation:
         **options: Any,
     ) -> Running:
         agent = await self.prepare()
-        run = partial(agent.run, store=self.store, on_request="wait", **(self._run_options or {}), **options)
+        run = partial(agent.run, store=self.store, on_request="wait", **await self._options(), **options)
         try:
             loop = run(input, loop_id=loop_id)
             live = Running(self.store, self.hub.pacer, agent, loop, lambda id: run(loop_id=id), check)

@@ -122,7 +122,7 @@ async def redo(
 
 async def is_edit(conversation: Conversation, loop: StoredLoop, input: UserMessage) -> bool:
     """Whether a client's copy of a loop's message differs from the stored one. 400 if middleware refuses it."""
-    if is_input_of(loop, input):
+    if _is_input_of(loop, input):
         return False
     if not await conversation.has_input_middleware():
         return True
@@ -139,7 +139,12 @@ async def is_edit(conversation: Conversation, loop: StoredLoop, input: UserMessa
     return False
 
 
-def is_input_of(loop: StoredLoop, input: UserMessage) -> bool:
+async def has_begun(conversation: Conversation, loop: StoredLoop, input: UserMessage) -> bool:
+    """Whether a running loop began with this message, which middleware may have changed."""
+    return _is_input_of(loop, input) or _is_input_of(loop, await conversation.as_stored(input))
+
+
+def _is_input_of(loop: StoredLoop, input: Message) -> bool:
     return _contents(input) == _contents(loop.messages[0])
 
 

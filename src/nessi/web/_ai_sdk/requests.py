@@ -94,8 +94,10 @@ async def _send(chat: Chat, conversation: Conversation, history: History) -> Liv
         answers = _answers_in([part for x in chat.messages[-2:-1] for part in x.parts], history.stored)
         await _answers.settle(conversation, answers, history.stored)
         return await _input.say(conversation, input, id, interrupts=True)
-    is_repeat = not regenerates and loop is history.loops[-1] and _input.is_input_of(loop, input)
-    if redoes and not is_repeat and await conversation.store.is_claimed():
+    if redoes and await conversation.store.is_claimed():
+        may_be_repeat = not regenerates and loop is history.loops[-1]
+        if may_be_repeat and await _input.has_begun(conversation, loop, input):
+            return await conversation.go_on(loop.loop_id)
         await conversation.abort()
     if regenerates or (
         redoes and (await _input.is_edit(conversation, loop, input) or loop is not history.loops[-1])
