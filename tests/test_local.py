@@ -79,7 +79,9 @@ class Hub:
             return web.Response(status=404, headers={"x-error-code": "RepoNotFound"})
         if "/tree/" in request.path:
             sizes = {name: path.stat().st_size for name, path in self.files.items()}
-            return web.json_response([{"type": "file", "path": n, "size": sizes[n], "oid": n} for n in sizes])
+            tree = web.json_response([{"type": "file", "path": n, "size": sizes[n], "oid": n} for n in sizes])
+            tree.force_close()  # so that a download has to connect, as it does to the real hub's file servers
+            return tree
         if request.path.startswith("/api/"):
             return web.json_response({"id": self.name, "sha": self.COMMIT})
         name = request.path.partition(f"/{self.COMMIT}/")[2]
@@ -235,6 +237,13 @@ async def test_two_processes_fetch_once_and_a_third_needs_no_hub(hub, small_sour
     name, hub.name = hub.name, "gone"
     out, errors = await finish(await start(name))
     assert ("Paris" in out, errors) == (True, "")
+
+
+async def test_a_timeout_of_years_as_is_set_for_some_mirrors_still_downloads(hub, small_gguf, monkeypatch):
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1500000000")
+    hub.files = {"model.gguf": small_gguf}
+    out, _ = await finish(await start(hub.name))
+    assert "Paris" in out
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,8 @@ class _Repository:
         self.sizes = {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
 
     def download(self, files: list[str]) -> list[Path]:
+        # Some mirrors are set up with a timeout of years. The hub's client overflows a timer past 24 days.
+        hub.constants.HF_HUB_ETAG_TIMEOUT = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 86_400)
         return [Path(hub.hf_hub_download(self.name, file, revision=self.revision)) for file in files]
 
     def download_weights(self, files: list[str]) -> list[Path]:
