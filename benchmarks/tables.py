@@ -30,7 +30,7 @@ _HEAVY_MODULES = {"aiohttp", "pydantic", "pydantic_core", "rich", "psycopg", "ps
 
 class Section(NamedTuple):
     tables: list[str]
-    checks: list["Check"]
+    checks: list[Check]
 
     def markdown(self) -> str:
         return "\n\n".join(self.tables)

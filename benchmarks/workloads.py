@@ -49,11 +49,11 @@ class Script(NamedTuple):
     """Delegations in each turn."""
 
     @classmethod
-    def of(cls, model: str) -> "Script":
+    def of(cls, model: str) -> Script:
         return cls(*map(int, model.split("-")[1:]))
 
     @property
-    def helper(self) -> "Script":
+    def helper(self) -> Script:
         return Script(self.deltas, role=Role.HELPER)
 
     @property

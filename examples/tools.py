@@ -21,5 +21,5 @@ def current_time(time_zone: str) -> str:
     """Tell the time in a time zone such as Europe/Paris."""
     try:
         return datetime.now(ZoneInfo(time_zone)).strftime("%H:%M on %A")
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except ZoneInfoNotFoundError, ValueError, OSError:
         raise nessi.ToolError(f"There is no time zone {time_zone!r}. Use a name like Europe/Paris.") from None

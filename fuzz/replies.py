@@ -35,7 +35,7 @@ def check_decoder(provider, data):
                 framer = provider.framing()
                 for frame in framer.feed(data) + framer.flush():
                     decoder.frame(frame)
-        except (ai.ProviderError, msgspec.DecodeError):  # the transport turns the second into the first
+        except ai.ProviderError, msgspec.DecodeError:  # the transport turns the second into the first
             message = outlet.close(None)
         else:
             message = outlet.close(outlet.finish())

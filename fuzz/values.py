@@ -96,7 +96,7 @@ def check_from_openai(data):
     """A message a line: a `ValueError` names the one at fault, or the history can be stored and sent."""
     try:
         given = [json.loads(line) for line in data.splitlines() if line]
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return
     try:
         messages = ai.from_openai(given)

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 
 import pytest
 
@@ -49,3 +50,12 @@ def test_private_names_cross_packages_only_from_their_shared_home(files, foreign
     used = {module for path in paths for module, _ in imports(path) if module.startswith(foreign)}
     assert used
     assert [module for module in used if not module.startswith(tuple(allowed))] == []
+
+
+@pytest.mark.parametrize("module", [*PUBLIC, "nessi.otel", "nessi.testing"])
+def test_public_signatures_can_be_read_although_other_layers_are_imported_only_for_type_checkers(module):
+    module = importlib.import_module(module)
+    named = [getattr(module, name) for name in module.__all__]
+    members = [each for owner in filter(inspect.isclass, named) for each in inspect.getmembers(owner)]
+    methods = [method for name, method in members if name == "__init__" or not name.startswith("_")]
+    assert all([inspect.signature(each) for each in filter(inspect.isfunction, named + methods)])

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import fields
-from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeAlias, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from . import ai
 from ._base.callbacks import MaybeAwaitable, settled
@@ -22,27 +21,16 @@ from ._tools.definition import Tool, ToolLike, ToolOptions
 from .ai import Provider, ResponseFormat, UserMessage
 
 if TYPE_CHECKING:
-    import typing_extensions
     from typing_extensions import TypeForm
 
-    AgentDeps = typing_extensions.TypeVar("AgentDeps", default=Any)
-    AgentOutput = typing_extensions.TypeVar("AgentOutput", default=Any)
-else:
-    AgentDeps, AgentOutput = TypeVar("AgentDeps"), TypeVar("AgentOutput")
-
-T = TypeVar("T")
-D = TypeVar("D")
-CheckOf: TypeAlias = Callable[[LoopContext[D], T], MaybeAwaitable[str | None]]
+type CheckOf[D, T] = Callable[[LoopContext[D], T], MaybeAwaitable[str | None]]
 
 
-class Agent(Settings, Generic[AgentDeps, AgentOutput]):
+class Agent[Deps = Any, Output = Any](Settings):
     """A provider with a prompt, tools and limits. Immutable, cheap to make, and free to share between tasks.
 
     On an `Agent[Shop, Receipt]`, `deps` must be a `Shop`, and a loop's `output` is a `Receipt`.
     """
-
-    if not TYPE_CHECKING:
-        __class_getitem__ = classmethod(GenericAlias)  # Generic's own needs both types before Python 3.13
 
     # A `TypeForm` has an overload to itself throughout: in a union, mypy does not read `A | B` as one.
     @overload
@@ -51,7 +39,7 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         provider: Provider | str,
         *,
         output: ResponseFormat | None = ...,
-        check: CheckOf[AgentDeps, Any] | None = ...,
+        check: CheckOf[Deps, Any] | None = ...,
         **options: Unpack[AgentOptions],
     ) -> None: ...
     @overload
@@ -59,8 +47,8 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         self,
         provider: Provider | str,
         *,
-        output: "TypeForm[AgentOutput]",
-        check: CheckOf[AgentDeps, AgentOutput] | None = ...,
+        output: TypeForm[Output],
+        check: CheckOf[Deps, Output] | None = ...,
         **options: Unpack[AgentOptions],
     ) -> None: ...
     def __init__(
@@ -78,24 +66,24 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         self,
         *,
         output: ResponseFormat | None,
-        check: CheckOf[AgentDeps, Any] | None = ...,
+        check: CheckOf[Deps, Any] | None = ...,
         provider: Provider | str = ...,
         **options: Unpack[AgentOptions],
-    ) -> "Agent[AgentDeps, Any]": ...
+    ) -> Agent[Deps, Any]: ...
+    @overload
+    def replace[T](
+        self,
+        *,
+        output: TypeForm[T],
+        check: CheckOf[Deps, T] | None = ...,
+        provider: Provider | str = ...,
+        **options: Unpack[AgentOptions],
+    ) -> Agent[Deps, T]: ...
     @overload
     def replace(
         self,
         *,
-        output: "TypeForm[T]",
-        check: CheckOf[AgentDeps, T] | None = ...,
-        provider: Provider | str = ...,
-        **options: Unpack[AgentOptions],
-    ) -> "Agent[AgentDeps, T]": ...
-    @overload
-    def replace(
-        self,
-        *,
-        check: CheckOf[AgentDeps, AgentOutput] | None = ...,
+        check: CheckOf[Deps, Output] | None = ...,
         provider: Provider | str | None = ...,
         **options: Unpack[AgentOptions],
     ) -> Self: ...
@@ -124,7 +112,7 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
 
     def as_tool(
         self, **options: Unpack[ToolOptions]
-    ) -> "Tool[[str, ToolContext[Any]], Coroutine[Any, Any, Any]]":
+    ) -> Tool[[str, ToolContext[Any]], Coroutine[Any, Any, Any]]:
         """A tool that gives this agent a `task`, in a context of its own, and returns its text or its output."""
         description = self.description or f"Gives a task to the agent {self.agent_id}."
         made = Tool(
@@ -147,18 +135,18 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         input: Input | None = None,
         *,
         output: ResponseFormat | None,
-        check: CheckOf[AgentDeps, Any] | None = ...,
-        deps: AgentDeps = ...,
+        check: CheckOf[Deps, Any] | None = ...,
+        deps: Deps = ...,
         **options: Unpack[RunOptions],
     ) -> Loop[Any]: ...
     @overload
-    def run(
+    def run[T](
         self,
         input: Input | None = None,
         *,
-        output: "TypeForm[T]",
-        check: CheckOf[AgentDeps, T] | None = ...,
-        deps: AgentDeps = ...,
+        output: TypeForm[T],
+        check: CheckOf[Deps, T] | None = ...,
+        deps: Deps = ...,
         **options: Unpack[RunOptions],
     ) -> Loop[T]: ...
     @overload
@@ -166,10 +154,10 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         self,
         input: Input | None = None,
         *,
-        check: CheckOf[AgentDeps, AgentOutput] | None = ...,
-        deps: AgentDeps = ...,
+        check: CheckOf[Deps, Output] | None = ...,
+        deps: Deps = ...,
         **options: Unpack[RunOptions],
-    ) -> Loop[AgentOutput]: ...
+    ) -> Loop[Output]: ...
     def run(self, input: Input | None = None, **options: Any) -> Loop[Any]:
         """A loop that answers `input`, or without input resumes the conversation. Iterate or await it."""
         return Loop(Answering(self, checked_options(self, options), _message(input)))
@@ -181,19 +169,19 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         *,
         output: ResponseFormat,
         output_name: str = ...,
-        check: CheckOf[AgentDeps, Any] | None = ...,
-        deps: AgentDeps = ...,
+        check: CheckOf[Deps, Any] | None = ...,
+        deps: Deps = ...,
         **options: Unpack[RunOptions],
     ) -> Structured[Any]: ...
     @overload
-    async def structured(
+    async def structured[T](
         self,
         input: Input | None = None,
         *,
-        output: "TypeForm[T]",
+        output: TypeForm[T],
         output_name: str = ...,
-        check: CheckOf[AgentDeps, T] | None = ...,
-        deps: AgentDeps = ...,
+        check: CheckOf[Deps, T] | None = ...,
+        deps: Deps = ...,
         **options: Unpack[RunOptions],
     ) -> Structured[T]: ...
     @overload
@@ -202,10 +190,10 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         input: Input | None = None,
         *,
         output_name: str = ...,
-        check: CheckOf[AgentDeps, AgentOutput] | None = ...,
-        deps: AgentDeps = ...,
+        check: CheckOf[Deps, Output] | None = ...,
+        deps: Deps = ...,
         **options: Unpack[RunOptions],
-    ) -> Structured[AgentOutput]: ...
+    ) -> Structured[Output]: ...
     async def structured(
         self, input: Input | None = None, *, output_name: str = "", **options: Any
     ) -> Structured[Any]:
@@ -218,7 +206,7 @@ class Agent(Settings, Generic[AgentDeps, AgentOutput]):
         store: Store,
         *,
         loop_id: str | None = None,
-        deps: AgentDeps | None = None,
+        deps: Deps | None = None,
         credits: Credits | None = None,
     ) -> Loop[None]:
         """A loop that only runs the compactor, or `summarize()` if the agent has none."""

@@ -25,7 +25,7 @@ class Timing(Struct, frozen=True, rename="camel"):
     output_tokens_per_second: float = 0
 
     @classmethod
-    def of(cls, wall: float, generation: float, tools: float, waiting: float, output_tokens: int) -> "Timing":
+    def of(cls, wall: float, generation: float, tools: float, waiting: float, output_tokens: int) -> Timing:
         """Rounds the measured milliseconds, and works out the total and the speed."""
         generation, tools = round(generation, 3), round(tools, 3)
         speed = round(output_tokens * 1000 / generation, 1) if generation else 0
@@ -74,7 +74,7 @@ class Aggregate(Struct, frozen=True, rename="camel"):
         force_setattr(self, "tool_malformed_count", kinds.count("malformed_tool_call"))
         force_setattr(self, "tool_cancelled_count", kinds.count("cancelled_tool_call"))
 
-    def __add__(self, other: "Aggregate") -> "Aggregate":
+    def __add__(self, other: Aggregate) -> Aggregate:
         usage, mine, theirs = self.usage + other.usage, self.timing, other.timing
         timing = Timing.of(
             mine.wall_ms + theirs.wall_ms,

@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable
-from typing import TypeVar, cast
+from typing import cast
 
 from msgspec.structs import replace
 
 from .ai import BlockDelta
 
-E = TypeVar("E")
 
-
-async def coalesce(
+async def coalesce[E](
     events: AsyncIterable[E], *, max_delay: float = 0.05, max_chars: int = 512
-) -> AsyncGenerator[E, None]:
+) -> AsyncGenerator[E]:
     """Merge neighbouring deltas of one block, for a reader that pays for each event. Other events pass unchanged.
 
     Args:

@@ -11,17 +11,13 @@ from ._events import Answer, ApprovalResponse, LoopEnd, RequestKind, ToolResult
 from .ai import Message, Provider
 
 if TYPE_CHECKING:
-    import typing_extensions
     from typing_extensions import TypeForm
 
     from ._agent import Agent
     from ._loop.input import Input
 
-    Deps = typing_extensions.TypeVar("Deps", covariant=True, default=Any)
-else:
-    Deps = TypeVar("Deps", covariant=True)
-
-T = TypeVar("T")
+# Not the syntax `class C[Deps]`: a checker infers that a frozen dataclass with its `__replace__` is invariant.
+Deps = TypeVar("Deps", covariant=True, default=Any)
 _NO_DEPS: Any = None
 
 
@@ -107,23 +103,23 @@ class ToolContext(Generic[Deps]):
     """In a test, stands in for `run`: `(agent, input, options) -> LoopEnd`."""
 
     @overload
-    async def run(
+    async def run[T](
         self,
-        agent: "Agent[Any, Any]",
-        input: "Input",
+        agent: Agent[Any, Any],
+        input: Input,
         *,
-        output: "TypeForm[T]",
-        check: "Callable[[LoopContext[Any], T], MaybeAwaitable[str | None]] | None" = ...,
+        output: TypeForm[T],
+        check: Callable[[LoopContext[Any], T], MaybeAwaitable[str | None]] | None = ...,
         output_retries: int = ...,
         tool_choice: str | None = ...,
     ) -> LoopEnd[T]: ...
     @overload
-    async def run(
+    async def run[T](
         self,
-        agent: "Agent[Any, T]",
-        input: "Input",
+        agent: Agent[Any, T],
+        input: Input,
         *,
-        check: "Callable[[LoopContext[Any], T], MaybeAwaitable[str | None]] | None" = ...,
+        check: Callable[[LoopContext[Any], T], MaybeAwaitable[str | None]] | None = ...,
         output_retries: int = ...,
         tool_choice: str | None = ...,
     ) -> LoopEnd[T]: ...

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from ._aggregate import Aggregate
 from ._events import LoopEnd
@@ -11,7 +11,7 @@ from .ai import File, NessiError
 
 logger = logging.getLogger("nessi")
 
-StructuredErrorCode: TypeAlias = Literal[
+StructuredErrorCode = Literal[
     "invalid_output", "truncated", "unsupported_tool", "max_turns", "aborted", "loop_failed"
 ]
 

@@ -1,7 +1,7 @@
 """The events that a loop adds to those of a model request, and the answers that it takes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from msgspec import field
 
@@ -9,22 +9,15 @@ from ._aggregate import Aggregate
 from ._base.json import Data
 from .ai import AssistantMessage, BaseEvent, File, Issue, StreamEvent
 
-if TYPE_CHECKING:
-    import typing_extensions
-
-    Output = typing_extensions.TypeVar("Output", covariant=True, default=Any)
-else:
-    Output = TypeVar("Output", covariant=True)
+Output = TypeVar("Output", covariant=True, default=Any)
 
 # Type checkers cannot tell from `reason="stop"` that there is an output, so `| None` would demand a needless
 # check. A union with `Any` still reports a wrong use of the output itself.
-_MaybeNone: TypeAlias = Any
+type _MaybeNone = Any
 
-EndReason: TypeAlias = Literal[
-    "stop", "paused", "aborted", "max_turns", "no_credits", "context_overflow", "error"
-]
+EndReason = Literal["stop", "paused", "aborted", "max_turns", "no_credits", "context_overflow", "error"]
 """Why a loop ended. Only `stop` means that the model has given its answer."""
-RequestKind: TypeAlias = Literal["approval", "client_tool", "custom_approval"]
+RequestKind = Literal["approval", "client_tool", "custom_approval"]
 
 
 class LoopStart(BaseEvent, frozen=True, tag="loop_start"):
@@ -141,7 +134,7 @@ class SubAgentEvent(BaseEvent, frozen=True, tag="sub_agent_event"):
     type: ClassVar[Literal["sub_agent_event"]] = "sub_agent_event"
     call_id: str
     name: str
-    event: "Event"
+    event: Event
 
 
 class LoopEnd(BaseEvent, Generic[Output], frozen=True, tag="loop_end"):
@@ -163,7 +156,7 @@ class LoopEnd(BaseEvent, Generic[Output], frozen=True, tag="loop_end"):
     """After a `stop`: the typed answer, or the result of a tool that has `ends_loop`. Otherwise None."""
 
 
-EarlierEvent: TypeAlias = (
+EarlierEvent = (
     StreamEvent
     | LoopStart
     | TurnStart
@@ -179,7 +172,7 @@ EarlierEvent: TypeAlias = (
     | HandedOver
     | SubAgentEvent
 )
-Event: TypeAlias = EarlierEvent | LoopEnd
+Event = EarlierEvent | LoopEnd
 """Any event of a loop. Tell them apart with `match`, `isinstance` or their `type`."""
 
 
@@ -210,7 +203,7 @@ class ToolResult(Data, frozen=True, tag="tool_result", forbid_unknown_fields=Tru
     files: Sequence[File] = ()
 
 
-Answer: TypeAlias = ApprovalResponse | ToolResult
+Answer = ApprovalResponse | ToolResult
 """What answers a `ToolActionRequest`."""
 
 

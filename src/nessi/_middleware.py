@@ -12,7 +12,7 @@ from ._events import ToolActionRequest, ToolProgress
 from .ai import AssistantMessage, Request, ToolCall, UserMessage
 
 
-class Middleware(Generic[Deps]):
+class Middleware(Generic[Deps]):  # noqa: UP046 (see Deps)
     """Looks at or changes what passes through a loop. List your subclasses' objects in `Agent(middleware=[...])`.
 
     Override any of the methods, as sync or async. What a method takes out reaches no store, event, span or

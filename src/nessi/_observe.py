@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from ._events import LoopEnd
 from .ai import (
@@ -53,9 +52,9 @@ class ToolStep:
     issue: Issue | None = None
 
 
-Step: TypeAlias = LoopStep | RequestStep | ToolStep
+Step = LoopStep | RequestStep | ToolStep
 """What an observer is given."""
-Observer: TypeAlias = Callable[[Step], AbstractContextManager[object]]
+Observer = Callable[[Step], AbstractContextManager[object]]
 
 observers: list[Observer] = []
 _unobserved = nullcontext()

@@ -1,7 +1,7 @@
 """`structured()`: the ordinary loop with an output, awaited, which gives a value or raises."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 from ._aggregate import Aggregate
 from ._errors import LoopError, StructuredErrorCode, StructuredOutputError, how_it_ended
@@ -11,8 +11,6 @@ from ._loop.handle import Loop
 from ._loop.settings import LoopOptions, Settings
 from ._loop.speaker import goal_of
 from .ai import UserMessage
-
-T = TypeVar("T")
 
 _CODES: dict[str | None, StructuredErrorCode] = {
     "invalid_output": "invalid_output",
@@ -32,7 +30,7 @@ class StructuredMeta:
 
 
 @dataclass(frozen=True)
-class Structured(Generic[T]):
+class Structured[T]:
     """What `structured()` returns: the validated `output`, how it was got, and what the loop used."""
 
     output: T
@@ -40,7 +38,7 @@ class Structured(Generic[T]):
     aggregate: Aggregate
 
     @staticmethod
-    def from_end(end: LoopEnd[T], mode: Literal["native", "fallback"] = "fallback") -> "Structured[T]":
+    def from_end(end: LoopEnd[T], mode: Literal["native", "fallback"] = "fallback") -> Structured[T]:
         """The result for the end of a loop that had an `output`. Raises `StructuredOutputError` if it has none."""
         code: StructuredErrorCode
         if end.reason == "aborted":

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any, TypeAlias, assert_never
+from typing import Any, assert_never
 from urllib.parse import urlsplit
 
 import nessi
@@ -16,7 +16,7 @@ with needs_extra("otel"):
 
 __all__ = ["instrument"]
 
-_Attributes: TypeAlias = dict[str, Any]
+type _Attributes = dict[str, Any]
 
 _PROVIDER_NAMES = {
     "azure": "azure.ai.openai",

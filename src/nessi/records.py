@@ -1,7 +1,7 @@
 """The stored format: a conversation is a list of these records. docs/stored-format.md describes it."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, Literal, final
 
 from msgspec import Struct, field
 
@@ -23,7 +23,7 @@ from .ai._for_loops import Omission
 FORMAT_VERSION = 2
 """The newest stored format that this version of nessi can read."""
 
-Correction: TypeAlias = Literal["invalid", "missing", "afresh"]
+Correction = Literal["invalid", "missing", "afresh"]
 
 __all__ = [
     "FORMAT_VERSION",
@@ -186,10 +186,10 @@ class Nested(_Record, tag="nested"):
 
     call_id: str
     position: int
-    record: "Record"
+    record: Record
 
 
-Record: TypeAlias = (
+Record = (
     Imported
     | LoopStarted
     | Replied

@@ -434,7 +434,7 @@ async def test_requests_fit_mistrals_sdk():
     def pruned(value, like):
         if isinstance(like, dict):
             return {key: pruned(value[key], inner) for key, inner in like.items()}
-        return list(map(pruned, value, like)) if isinstance(like, list) else value
+        return list(map(pruned, value, like, strict=False)) if isinstance(like, list) else value
 
     body = await sent("mistral:m", **EVERYTHING)
     # The SDK drops keys that it does not know, and adds its defaults.

@@ -32,7 +32,7 @@ class Owner(BaseModel):
 
 
 class Tree(BaseModel):
-    children: list["Tree"] = []
+    children: list[Tree] = []
 
 
 class Open(BaseModel):

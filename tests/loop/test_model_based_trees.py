@@ -115,7 +115,7 @@ async def both(ctx: nessi.ToolContext[World], agent) -> list[str]:
         await ctx.deps.dawdle()
         try:
             return (await ctx.run(agent, f"{name} of {ctx.idempotency_key}")).text
-        except (nessi.LoopError, nessi.ToolError):
+        except nessi.LoopError, nessi.ToolError:
             return "failed"
 
     return await asyncio.gather(one("Left"), one("Right"))

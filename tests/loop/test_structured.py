@@ -18,7 +18,7 @@ class Card(BaseModel):
 
 
 class Tree(BaseModel):
-    children: list["Tree"] = []
+    children: list[Tree] = []
 
 
 CARD = Card(title="Ship", due=None, priority="high")

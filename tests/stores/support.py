@@ -57,7 +57,7 @@ class Child:
 @asynccontextmanager
 async def python(program, *arguments):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    warnings = ["-W", "error", "-W", "ignore:This process:DeprecationWarning"]  # of a fork, from Python 3.12
+    warnings = ["-W", "error", "-W", "ignore:This process:DeprecationWarning"]  # of a fork
     source = PRELUDE + textwrap.dedent(program)
     process = await asyncio.create_subprocess_exec(
         sys.executable, *warnings, "-c", source, *arguments, **pipes

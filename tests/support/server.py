@@ -60,7 +60,7 @@ class Server:
         try:
             while await self.answer(await self.read(reader), reader, writer):
                 pass
-        except (asyncio.IncompleteReadError, OSError, asyncio.CancelledError):
+        except asyncio.IncompleteReadError, OSError, asyncio.CancelledError:
             pass
         finally:
             writer.transport.abort()

@@ -7,9 +7,9 @@ import types
 from collections import abc
 from functools import cache
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin, get_type_hints
 
-from typing_extensions import get_type_hints, is_typeddict
+from typing_extensions import is_typeddict
 
 TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 IMAGES = {"image/png", "image/jpeg", "image/gif", "image/webp"}

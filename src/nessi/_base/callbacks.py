@@ -1,16 +1,15 @@
 """Calling, and looking into, the application's functions."""
 
 import inspect
-import sys
+from annotationlib import Format
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, TypeAlias, TypeVar, cast, get_type_hints
+from typing import Any, cast, get_type_hints
 
-T = TypeVar("T")
-MaybeAwaitable: TypeAlias = T | Awaitable[T]
+type MaybeAwaitable[T] = T | Awaitable[T]
 
 
-async def settled(value: MaybeAwaitable[T]) -> T:
+async def settled[T](value: MaybeAwaitable[T]) -> T:
     """The result of a callback that may be sync or async."""
     return cast(T, await value if inspect.isawaitable(value) else value)
 
@@ -29,11 +28,7 @@ def layers(function: Any) -> Iterator[Any]:
 
 def unresolved_signature(function: Callable[..., object]) -> inspect.Signature:
     """Its hints may name what exists only later, or only for a type checker."""
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 def resolve_hints(

@@ -1,20 +1,18 @@
 """Copies for the application, so that nothing it does to them changes a call or the history."""
 
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from .json import copy_json
 
-T = TypeVar("T", bound=Struct)
-
 _JSON_FIELDS = frozenset({"args", "data", "edited_args", "extra", "result", "value"})
 _HOLD_STRUCTS = frozenset({"content", "files", "citations", "via", "historical_result", "answer", "request"})
 
 
-def detached(value: T) -> T:
+def detached[T: Struct](value: T) -> T:
     """A message, a block or an event that shares no list or dict with the given one."""
     changes: dict[str, Any] = {}
     for name in _mutable_fields(type(value)):

@@ -1,7 +1,7 @@
 """JSON in and out. msgspec refuses lone surrogates in both directions; here they become U+FFFD."""
 
 import json
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 from msgspec import Struct
@@ -9,7 +9,6 @@ from msgspec import Struct
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-T = TypeVar("T")
 
 _encode = msgspec.json.Encoder().encode
 _untyped = msgspec.json.Decoder()
@@ -28,9 +27,9 @@ def encode(value: object) -> bytes:
         return scrub(text).encode()
 
 
-def decode(
+def decode[T](
     data: bytes | str,
-    decoder: "msgspec.json.Decoder[T]" = _untyped,
+    decoder: msgspec.json.Decoder[T] = _untyped,
     halves: dict[str, str] | None = None,
     *,
     exact: bool = False,
@@ -43,7 +42,7 @@ def decode(
         return decoder.decode(data)
     except msgspec.ValidationError:
         raise
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except msgspec.DecodeError, UnicodeError, RecursionError:
         pass
     try:
         lenient = json.loads(data if isinstance(data, str) else data.decode("utf-8", "replace"))
@@ -67,13 +66,13 @@ def _note_halves(value: object, halves: dict[str, str]) -> None:
         halves[scrubbed] = value if halves.get(scrubbed, value) == value else scrubbed  # never a guess
 
 
-def copy_json(value: T) -> T:
+def copy_json[T](value: T) -> T:
     """A copy of plain JSON data, far cheaper than `copy.deepcopy`."""
     if not isinstance(value, (dict, list)):
         return value
     try:
         copied: T = _untyped.decode(_encode(value))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         copied = decode(encode(value))
     return copied
 
@@ -97,7 +96,7 @@ def _by_pydantic(value: object) -> object:
         raise TypeError(str(error)) from None
 
 
-def from_json(text: str | bytes, type: "TypeForm[T]") -> T:
+def from_json[T](text: str | bytes, type: "TypeForm[T]") -> T:
     """Read a `Message`, `Event`, `Answer` or `Record`, or a list of them. Raises `ValueError`."""
     if isinstance(text, bytes):
         text = text.decode(json.detect_encoding(text))

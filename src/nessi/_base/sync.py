@@ -8,9 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator, Iterable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 class _LoopThread:
@@ -74,7 +72,7 @@ def can_block() -> bool:
     return bool(running and running.thread.is_alive() and running.thread is not threading.current_thread())
 
 
-def wait(awaitable: Awaitable[T]) -> T:
+def wait[T](awaitable: Awaitable[T]) -> T:
     """Await from sync code, also in Jupyter. Ctrl-C cancels the work and waits for its clean-up."""
     loop = background_loop()
     outcome: Future[asyncio.Future[T]] = Future()
@@ -104,7 +102,7 @@ def wait(awaitable: Awaitable[T]) -> T:
     return task.result()
 
 
-def iterate(batches: AsyncGenerator[list[T], None]) -> Generator[T, None, None]:
+def iterate[T](batches: AsyncGenerator[list[T]]) -> Generator[T]:
     try:
         while (batch := wait(anext(batches, None))) is not None:
             yield from batch

@@ -10,7 +10,7 @@ An approval whose edited arguments prove invalid is taken back by asking again.
 runs, a call that is not `started` has certainly not run, and one that is may have.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ from ..records import Answered, Asked, CallStarted
 
 WITHHELD = "[withheld]"
 
-CallState: TypeAlias = Literal["new", "asked", "answered", "started"]
+type CallState = Literal["new", "asked", "answered", "started"]
 
 _MOVES: dict[tuple[CallState, type], CallState] = {
     ("new", Asked): "asked",

@@ -99,7 +99,7 @@ def restored(body: bytes, records: Sequence[Record]) -> Conversation | None:
     """The fold up to `records[0]`, which is the last record that the checkpoint stands for."""
     try:
         checkpoint = _checkpoints.decode(body)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     if checkpoint.version != _VERSION or not records:
         return None

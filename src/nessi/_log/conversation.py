@@ -7,7 +7,7 @@
 """
 
 from collections.abc import Iterable, Iterator, Set
-from typing import Self, TypeAlias, assert_never
+from typing import Self, assert_never
 
 from msgspec import Struct
 
@@ -38,9 +38,9 @@ from ..records import (
 from .calls import OpenCall
 from .loops import LoopState, Turn, cause_of
 
-Path: TypeAlias = tuple[tuple[str, int], ...]
+type Path = tuple[tuple[str, int], ...]
 """The way to a sub-agent: each call that it runs in, with its position in that call."""
-_Other: TypeAlias = Asked | Answered | Nested | HandOver | Steered | Compacted | Imported | Rewound
+type _Other = Asked | Answered | Nested | HandOver | Steered | Compacted | Imported | Rewound
 """The records that a plain turn does not write."""
 
 
@@ -78,7 +78,7 @@ class Conversation(Struct, eq=False):
     open_calls: dict[str, OpenCall] = {}
     caller_id: str | None = None
     """Who made the open calls."""
-    inner: dict[str, dict[int, "Conversation"]] = {}
+    inner: dict[str, dict[int, Conversation]] = {}
     """Sub-agents' conversations, by call and position."""
     call_ids: set[str] = set()
     approvals: list[Approval] = []
@@ -141,7 +141,7 @@ class Conversation(Struct, eq=False):
         """Whether the call, or a sub-agent of it, has an open request."""
         return call_id in self._waiting
 
-    def inside(self, call_id: str, position: int) -> "Conversation":
+    def inside(self, call_id: str, position: int) -> Conversation:
         key, runs = self.open_calls[call_id].idempotency_key, self.inner.setdefault(call_id, {})
         if position not in runs:
             runs[position] = Conversation(
@@ -204,7 +204,7 @@ class Conversation(Struct, eq=False):
                 self._running.clear()
             elif type(record) is not LoopStarted:
                 self._add_other(loop, record)
-        except (LookupError, StopIteration):
+        except LookupError, StopIteration:
             raise StoreError(
                 f"Record {self.length} of this conversation does not fit those before it."
             ) from None

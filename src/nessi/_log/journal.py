@@ -25,7 +25,7 @@ class CallEnded(StoreError):
 class Journal(Struct, eq=False):
     """One loop's part of the log. A sub-agent's is nested in its caller's, and they take turns to write."""
 
-    _log: "_Log"
+    _log: _Log
     conversation: Conversation
     _path: Path = ()
     unsaved_issues: list[Issue] = []
@@ -81,7 +81,7 @@ class Journal(Struct, eq=False):
                     return
         self.leave_for_next_loop()
 
-    def inside(self, call_id: str, position: int) -> "Journal":
+    def inside(self, call_id: str, position: int) -> Journal:
         return Journal(
             self._log, self.conversation.inside(call_id, position), (*self._path, (call_id, position))
         )

@@ -6,7 +6,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -14,7 +14,7 @@ from .._base.json import Data, encode
 from .._events import Answer, Steer
 
 INBOX = "inbox"
-Ring: TypeAlias = Callable[[], object]
+Ring = Callable[[], object]
 
 
 class Letter(NamedTuple):

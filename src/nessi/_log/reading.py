@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .store import Store
 
 
-async def fold(store: "Store", loop_id: str | None = None, *, resumes: bool = False) -> Conversation:
+async def fold(store: Store, loop_id: str | None = None, *, resumes: bool = False) -> Conversation:
     """Fold the log, starting from a cached fold or a checkpoint if there is one. The caller owns the result.
 
     It has the loop `loop_id` in full if the log has it, or with `resumes` the latest one.
@@ -33,7 +33,7 @@ async def fold(store: "Store", loop_id: str | None = None, *, resumes: bool = Fa
     return known
 
 
-async def read_on(store: "Store", known: Conversation) -> Sequence[Record] | None:
+async def read_on(store: Store, known: Conversation) -> Sequence[Record] | None:
     """Add the newer records to `known`, and give them. None means that `known` cannot be used any more."""
     # One record of overlap shows whether the conversation was deleted and begun again.
     records = await store._load_last_and_newer(known.length) if known.length else ()
@@ -45,7 +45,7 @@ async def read_on(store: "Store", known: Conversation) -> Sequence[Record] | Non
     return records[1:] if _extend(store, known, records) else None
 
 
-def _extend(store: "Store", known: Conversation, records: Sequence[Record]) -> bool:
+def _extend(store: Store, known: Conversation, records: Sequence[Record]) -> bool:
     if len(records) > 1 or not known.size:
         known.size += store._last_size
     try:
@@ -60,7 +60,7 @@ def is_same(record: Record, other: Record) -> bool:
     return record.writer == other.writer and type(record) is type(other)
 
 
-async def page(store: "Store", count: int, before: int | None) -> tuple[Conversation, int | None]:
+async def page(store: Store, count: int, before: int | None) -> tuple[Conversation, int | None]:
     """The last `count` loops in front of position `before`, and where they start if there is more history.
 
     A loop without input goes on with the turn before it, so it stays on one page with that turn.

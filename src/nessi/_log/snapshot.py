@@ -157,7 +157,7 @@ class Snapshot:
         """Every approval and denial, in the order given."""
         return list(map(detached, self._conversation.approvals))
 
-    def sub_agents(self, call_id: str) -> list["Snapshot"]:
+    def sub_agents(self, call_id: str) -> list[Snapshot]:
         """The conversations of the sub-agents that this call has run."""
         return [Snapshot(each) for each in self._conversation.inner.get(call_id, {}).values()]
 

@@ -111,7 +111,7 @@ class Store(ABC):
         with _sender(self, loop_id) as sender:
             await sender.stop("abort", wait)
 
-    def follow(self) -> AsyncGenerator[Event, None]:
+    def follow(self) -> AsyncGenerator[Event]:
         """The running loop's `loop_start`, its turn so far, and then its events up to `loop_end`.
 
         It is empty if no loop runs. To stop early, use it in `contextlib.aclosing`.
@@ -232,7 +232,7 @@ class MemoryStore(Store):
             self._records += records
 
 
-def _sender(store: Store, loop_id: str | None = None) -> "Sender":
+def _sender(store: Store, loop_id: str | None = None) -> Sender:
     """Control acts in a loop's place, so it lives with the loop, and is imported on first use."""
     from .._loop.remote import Sender
 

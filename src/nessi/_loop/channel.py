@@ -70,7 +70,7 @@ class Channel:
         return len(self._events) > _BUFFERED_EVENTS
 
     @contextmanager
-    def followed(self) -> Iterator["Channel"]:
+    def followed(self) -> Iterator[Channel]:
         follower = Channel()
         follower.open_for_reader()
         with self._lock:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,8 +23,6 @@ from .requests import Exchange, Requests
 from .settings import CompactionContext, Compactor
 from .speaker import Speaker
 from .summarize import WHEN_REFUSED, is_reply, safe_cut, without_summary
-
-T = TypeVar("T")
 
 _MOST_ROUNDS = 5
 
@@ -108,7 +106,7 @@ class Compaction(Struct, eq=False):
             return proposal
         return await self._through(vetted_text(speaker.hooks, speaker.context(), proposal[0])), proposal[1]
 
-    async def _through(self, hooks: Awaitable[T]) -> T:
+    async def _through[T](self, hooks: Awaitable[T]) -> T:
         """If a block ended the loop, every later loop would end here too. So it only drops the summary."""
         with self._reporter.calling("middleware"):
             try:

@@ -7,7 +7,7 @@ reader. Writes to the store are outside, and so always finish.
 import asyncio
 import threading
 from collections.abc import Callable, Container
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal
 
 from .._base.sync import call_on, resolve
 from .._events import Answer, EndReason, Steer
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .desk import Desk
     from .speaker import Speaker
 
-Ending: TypeAlias = EndReason | Literal["cancelled"]
+type Ending = EndReason | Literal["cancelled"]
 
 
 class Ended(Exception):
@@ -34,7 +34,7 @@ class Control:
     def __init__(
         self,
         on_request: Literal["wait", "pause"] | None,
-        outer: "Control | None" = None,
+        outer: Control | None = None,
         *,
         follows_pause: bool = False,
     ) -> None:
@@ -159,7 +159,7 @@ class Control:
         while self._task and self._task.uncancel():
             pass
 
-    def interruptible(self) -> "Control":
+    def interruptible(self) -> Control:
         """For `with`. A stop cancels what the block awaits, and raises `Ended` from it."""
         if self.stopping:
             raise Ended(self.stopping)

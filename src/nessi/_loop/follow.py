@@ -39,10 +39,10 @@ _LOST = Issue("runtime_error", "The loop's process was lost.", True, reason="wor
 _LEAVING_SECONDS = 2
 _REMOVE_SECONDS = 1.5
 
-_subscriptions: dict[Hashable, "_Subscription"] = {}
+_subscriptions: dict[Hashable, _Subscription] = {}
 
 
-async def follow(store: Store) -> AsyncGenerator[Event, None]:
+async def follow(store: Store) -> AsyncGenerator[Event]:
     key, subscription = (store.key, store.keeps_events, asyncio.get_running_loop()), None
     if not (
         await desk_once_open(store) or key in _subscriptions or await is_running(store, store.mailbox(INBOX))

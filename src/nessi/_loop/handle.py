@@ -5,18 +5,18 @@ import threading
 from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, Generic, Literal, Self
+from typing import Any, Literal, Self
 
 from .._base.json import scrub
 from .._base.sync import background_loop, call_on, can_block, finished, resolve, wait
 from .._errors import ToolError
-from .._events import Answer, EarlierEvent, Event, LoopEnd, Output, Steer
+from .._events import Answer, EarlierEvent, Event, LoopEnd, Steer
 from .input import checked_answer
 from .job import inside_tool
 from .lifecycle import Lifecycle
 
 
-class Loop(Generic[Output]):
+class Loop[Output = Any]:
     """One loop, to be iterated or awaited once. `push`, `steer`, `pause` and `abort` work from any thread."""
 
     def __init__(self, life: Lifecycle) -> None:
@@ -74,12 +74,12 @@ class Loop(Generic[Output]):
         self._go()
         return _Reader(self)
 
-    def __iter__(self) -> Generator[EarlierEvent | LoopEnd[Output], None, None]:
+    def __iter__(self) -> Generator[EarlierEvent | LoopEnd[Output]]:
         with closing(self.batches()) as batches:
             for batch in batches:
                 yield from batch
 
-    def batches(self) -> Generator[list[Event], None, None]:
+    def batches(self) -> Generator[list[Event]]:
         """Sync iteration in lists of the events that are ready, for a reader that flushes its output."""
         event_loop = background_loop()
         self._use("wait")

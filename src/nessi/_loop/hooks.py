@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from functools import partial
 from types import CoroutineType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -33,10 +33,8 @@ from ..ai import (
 )
 from .input import checked_input
 
-T = TypeVar("T")
-R = TypeVar("R")
 _GRACE_SECONDS = 5
-Hook: TypeAlias = Callable[..., Any]
+type Hook = Callable[..., Any]
 
 
 class Hooks:
@@ -47,7 +45,7 @@ class Hooks:
         self.input, self.request, self.call = map(self._overridden, ("input", "request", "call"))
         self.reply = self._overridden("reply")[::-1]  # it travels outwards
 
-    def __add__(self, inner: "Hooks") -> "Hooks":
+    def __add__(self, inner: Hooks) -> Hooks:
         return Hooks([*self.middleware, *inner.middleware]) if inner.middleware else self
 
     def _overridden(self, name: str) -> list[Hook]:
@@ -83,7 +81,7 @@ def is_hook_failure(error: BaseException) -> bool:
 NO_HOOKS = Hooks(())
 
 
-async def within_grace(hooks: Callable[..., Coroutine[Any, Any, R]], *args: object) -> R:
+async def within_grace[R](hooks: Callable[..., Coroutine[Any, Any, R]], *args: object) -> R:
     """Runs hooks with a time limit, for a loop that is ending and so cannot be stopped any more."""
     try:
         async with asyncio.timeout(_GRACE_SECONDS):
@@ -92,7 +90,7 @@ async def within_grace(hooks: Callable[..., Coroutine[Any, Any, R]], *args: obje
         raise RuntimeError("A hook was cancelled.") from error
 
 
-async def passed_through(hooks: Sequence[Hook], ctx: LoopContext[Any], value: T) -> T:
+async def passed_through[T](hooks: Sequence[Hook], ctx: LoopContext[Any], value: T) -> T:
     kind = type(value)
     for hook in hooks:
         given = hook(ctx, value)

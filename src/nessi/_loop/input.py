@@ -1,7 +1,6 @@
 """What an application hands to a loop, checked and made storable. Both raise for a caller's mistake."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import msgspec
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from .._events import Answer, ToolResult
 from .._tools.values import normalise
 from ..ai import File, Part, Text, UserMessage
 
-Input: TypeAlias = str | Sequence[Part] | UserMessage
+Input = str | Sequence[Part] | UserMessage
 """What a loop answers: a text, a list of texts and files, or a whole message."""
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -36,7 +36,6 @@ from .speaker import Speaker
 from .subagents import SubAgents, fingerprint
 from .tool_events import guards_among, may_change_result, vetted_event
 
-T = TypeVar("T")
 _BUFFERED_PROGRESS = 10_000
 
 inside_tool = ContextVar("inside_tool", default=False)
@@ -211,7 +210,7 @@ class Job:
 
     # What the tool does through its context, from any thread.
 
-    async def _at_home(self, method: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
+    async def _at_home[T](self, method: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
         """Runs it on the job's event loop."""
         if (home := self.task.get_loop()) is asyncio.get_running_loop():
             return await method(*args)

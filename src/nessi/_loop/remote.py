@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self
 
 from .._base.ids import new_id
 from .._base.json import encode, scrub
@@ -28,7 +28,7 @@ from .desk import Desk, serving
 from .inbox import closing_records
 from .input import checked_answer
 
-_Stop: TypeAlias = Literal["pause", "abort"]
+type _Stop = Literal["pause", "abort"]
 
 _MOMENT = 1  # seconds in which a live loop elsewhere has surely made its next step
 _NO_LOOP = "This conversation has no loop. Check its id, or send the message as the input of a new one."

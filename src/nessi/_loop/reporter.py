@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from msgspec import Struct
 
@@ -16,8 +16,6 @@ from ..ai._for_loops import Scope
 from .channel import Channel
 from .control import Control, Ended, Refused
 from .hooks import within_grace
-
-T = TypeVar("T")
 
 
 class Reporter:
@@ -91,22 +89,24 @@ class Reporter:
         self.report(Issue("runtime_error", text, retryable=source == "store", reason=source))
         return Refused("error") if source == "middleware" else Ended("error")
 
-    def calling(self, source: str) -> "_Calling":
+    def calling(self, source: str) -> _Calling:
         """Around code whose failure ends the loop, with `source` as the reason."""
         return _Calling(self, source)
 
     @overload
-    async def consult(
+    async def consult[T](
         self, source: str, callback: Callable[..., Coroutine[Any, Any, T]], *args: object
     ) -> T: ...
     @overload
-    async def consult(self, source: str, callback: Callable[..., MaybeAwaitable[T]], *args: object) -> T: ...
+    async def consult[T](
+        self, source: str, callback: Callable[..., MaybeAwaitable[T]], *args: object
+    ) -> T: ...
     async def consult(self, source: str, callback: Callable[..., Any], *args: object) -> Any:
         """The result of one of the application's callbacks, which a stop interrupts."""
         with self.calling(source), self._control.interruptible():
             return await settled(callback(*args))
 
-    async def consult_hooks(self, hooks: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
+    async def consult_hooks[T](self, hooks: Callable[..., Coroutine[Any, Any, T]], *args: object) -> T:
         """Like `consult`, but what a loop keeps while it stops must pass the middleware too."""
         if not self._control.stopping:
             return await self.consult("middleware", hooks, *args)

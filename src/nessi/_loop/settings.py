@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, cast
+from typing import Any, Literal, NamedTuple, TypedDict, cast
 
 from .._base.callbacks import MaybeAwaitable
 from .._base.checks import refuse_unknown
@@ -39,15 +39,15 @@ class CompactionContext(LoopContext[Deps]):
     """Makes a model request that is charged and counted with the loop. Raises `ProviderError`."""
 
 
-Compactor: TypeAlias = Callable[[CompactionContext[Any]], MaybeAwaitable[tuple[str, int] | None]]
-Steering: TypeAlias = Callable[[LoopContext[Any]], MaybeAwaitable[str | Steer | Sequence[str | Steer] | None]]
-Prompt: TypeAlias = Callable[[LoopContext[Any]], MaybeAwaitable[str | None]]
+type Compactor = Callable[[CompactionContext[Any]], MaybeAwaitable[tuple[str, int] | None]]
+type Steering = Callable[[LoopContext[Any]], MaybeAwaitable[str | Steer | Sequence[str | Steer] | None]]
+type Prompt = Callable[[LoopContext[Any]], MaybeAwaitable[str | None]]
 
 
 class AgentOptions(TypedDict, total=False):
     system_prompt: str | Prompt | None
     description: str
-    team: Iterable["Settings"]
+    team: Iterable[Settings]
     middleware: Iterable[Middleware[Any]]
     tool_choice: str | None
     output_retries: int
@@ -93,7 +93,7 @@ class Settings:
     """A text, or a function that writes it before each request."""
     description: str = ""
     """What other agents are told of this one, as a sub-agent or a member of their team."""
-    team: Iterable["Settings"] = ()
+    team: Iterable[Settings] = ()
     """The agents that it can hand the conversation over to."""
     middleware: Iterable[Middleware[Any]] = ()
     """What guards all that passes through its loops, outermost first."""
@@ -130,7 +130,7 @@ class Settings:
     fixed_tools: Toolset | None = field(default=None, init=False, repr=False)
     """None where the tools can change from turn to turn."""
     hooks: Hooks = field(init=False, repr=False)
-    members: Mapping[str, "Settings"] = field(init=False, repr=False)
+    members: Mapping[str, Settings] = field(init=False, repr=False)
     """Its team by id, with the members' own teams and without itself."""
     hand_overs: Mapping[str, AnyTool] = field(init=False, repr=False)
     """The tool that hands over to each of them, and to itself."""

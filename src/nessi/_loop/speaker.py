@@ -39,12 +39,12 @@ class Team:
         self._speakers: dict[str, Speaker] = {}
 
     @property
-    def speaker(self) -> "Speaker":
+    def speaker(self) -> Speaker:
         """Open calls stay with the agent that made them, also after it has handed over."""
         conversation = self.conversation
         return self.member(conversation.caller_id if conversation.open_calls else conversation.agent_id)
 
-    def member(self, agent_id: str | None) -> "Speaker":
+    def member(self, agent_id: str | None) -> Speaker:
         agent = self.leader.members.get(agent_id or "", self.leader)
         if agent.agent_id not in self._speakers:
             self._speakers[agent.agent_id] = Speaker(agent, self)

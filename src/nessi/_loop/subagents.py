@@ -196,7 +196,7 @@ class SubAgents:
                 raise ToolError(CANNOT_WAIT)
             await self._park(journal.conversation, answers)
 
-    async def _until_paused_or_ended(self, life: "Answering") -> LoopEnd:
+    async def _until_paused_or_ended(self, life: Answering) -> LoopEnd:
         """In a task of its own, which is stopped and never cancelled, so that its writes finish."""
         task = asyncio.create_task(life.inside_outer(), name="nessi-sub-agent")
         self._controls.add(life.control)

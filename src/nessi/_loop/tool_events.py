@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Awaitable, Callable, Iterable
 from functools import cache
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -29,7 +29,6 @@ from .._tools.values import normalise
 from ..ai import ToolCall, result_text
 from .hooks import Hook, is_hook_failure, overrides, passed_through
 
-E = TypeVar("E", ToolProgress, ToolActionRequest)
 _SECONDS_TO_ASK = 5
 
 
@@ -42,7 +41,7 @@ def guards_among(middleware: Iterable[Middleware[Any]]) -> list[Middleware[Any]]
     ][::-1]
 
 
-async def vetted_event(
+async def vetted_event[E: (ToolProgress, ToolActionRequest)](
     guards: Iterable[Middleware[Any]], ctx: LoopContext[Any], call: ToolCall, event: E
 ) -> E:
     """Raises `ToolError` if it must not pass."""
@@ -67,7 +66,7 @@ async def vetted_event(
     return event
 
 
-def _with_words_of(changed: E, event: E) -> E:
+def _with_words_of[E: (ToolProgress, ToolActionRequest)](changed: E, event: E) -> E:
     if isinstance(changed, ToolProgress):
         return replace(event, data=normalise(changed.data)[0])
     message, args = normalise([changed.message, changed.args])[0]
@@ -93,7 +92,7 @@ async def _through_call(
     asking = detached(ToolCall(request.call_id, call.name, call.args | {"question": words}))
     try:
         words = await reentered(guard.call, ctx, asking, ask)
-    except (AttributeError, LookupError, TypeError, TimeoutError):  # it was written for results alone
+    except AttributeError, LookupError, TypeError, TimeoutError:  # it was written for results alone
         logger.exception("A question cannot pass %s.call. Override its tool_event.", type(guard).__name__)
         if not is_approval:
             raise ToolError("The middleware did not let the question pass.") from None
@@ -136,7 +135,7 @@ def _only_returns_next(code: CodeType) -> bool:
     """Each `return` gives `next()`, or a variable that was set to it, and neither is used in any other way."""
     try:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-    except (OSError, SyntaxError, ValueError):
+    except OSError, SyntaxError, ValueError:
         return False
     next = code.co_varnames[3]
     runs = f"{next}()", f"await {next}()"

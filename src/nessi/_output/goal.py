@@ -6,7 +6,7 @@ some models refuse a forced call. Without tools it is the reply's text, held to 
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from .._aggregate import Aggregate
 from .._base.callbacks import MaybeAwaitable
@@ -23,7 +23,7 @@ from .types import output_type
 
 SUBMIT = "submit_result"
 
-Check: TypeAlias = Callable[[LoopContext[Any], Any], MaybeAwaitable[str | None]]
+type Check = Callable[[LoopContext[Any], Any], MaybeAwaitable[str | None]]
 
 
 class Rejected(Exception):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Set
 from contextlib import suppress
 from functools import lru_cache, reduce
 from operator import getitem
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from .._base.json import copy_json, encode, to_json
 from ..ai import ResponseFormat
@@ -12,7 +12,6 @@ from ..ai import ResponseFormat
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-T = TypeVar("T")
 WRAPPER = "value"
 
 
@@ -130,6 +129,6 @@ def output_format(output: object, name: str = "output") -> ResponseFormat:
     return ResponseFormat(output_type(output).own_schema, name)
 
 
-def output_value(output: "TypeForm[T]", data: object) -> T:
+def output_value[T](output: "TypeForm[T]", data: object) -> T:
     """Validate the JSON data from a loop that had an `output_format`, and make the value. Raises `ValueError`."""
     return cast(T, output_type(output).validate(data))

@@ -9,13 +9,12 @@ import typing
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from inspect import Parameter
 from types import GenericAlias
-from typing import Annotated, Any, NotRequired, Required, cast, get_args, get_origin
+from typing import Annotated, Any, NotRequired, ReadOnly, Required, cast, get_args, get_origin, get_type_hints
 
-import typing_extensions
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
-from typing_extensions import ReadOnly, get_type_hints, is_typeddict
+from typing_extensions import is_typeddict
 
 _ABSENT = object()
 
@@ -106,14 +105,14 @@ def output_adapter(hint: Any) -> TypeAdapter[Any] | None:
         if error.code in ("schema-for-unknown-type", "typed-dict-version", "class-not-fully-defined"):
             return None
         raise TypeError(str(error)) from error  # a mistake in a validator, which must not go unnoticed
-    except (NameError, AttributeError, SyntaxError, TypeError):
+    except NameError, AttributeError, SyntaxError, TypeError:
         return None
     return adapter
 
 
 def unpacked(parameter: Parameter, hint: Any, scope: Mapping[str, Any] | None) -> list[Parameter]:
     """For `**settings: Unpack[Lamp]`, a parameter for each key."""
-    keys = get_args(hint)[0] if get_origin(hint) in (typing.Unpack, typing_extensions.Unpack) else None
+    keys = get_args(hint)[0] if get_origin(hint) is typing.Unpack else None
     if keys is None or not is_typeddict(keys):
         raise TypeError(f"a model passes arguments by name, so {parameter} needs Unpack[a TypedDict].")
     parameters = []

@@ -5,17 +5,12 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from types import MethodType
 from typing import (
     TYPE_CHECKING,
     Any,
     Concatenate,
-    Generic,
-    ParamSpec,
     Self,
-    TypeAlias,
     TypedDict,
-    TypeVar,
     Unpack,
     overload,
 )
@@ -30,13 +25,9 @@ if TYPE_CHECKING:
     from .schema_check import SchemaCheck
     from .signature import Signature
 
-P = ParamSpec("P")
-Q = ParamSpec("Q")
-R = TypeVar("R", covariant=True)
-S = TypeVar("S")
 
 TOOL_NAME = re.compile(r"[a-zA-Z_][a-zA-Z0-9_-]{0,63}")  # what all vendors accept
-_signatures: WeakKeyDictionary[object, dict[bool, "Signature"]] = WeakKeyDictionary()
+_signatures: WeakKeyDictionary[object, dict[bool, Signature]] = WeakKeyDictionary()
 
 
 class ClientToolOptions(TypedDict, total=False):
@@ -54,7 +45,7 @@ class ToolOptions(ClientToolOptions, total=False):
     idempotent: bool
 
 
-class Tool(Generic[P, R]):
+class Tool[**P, R]:
     """A function that a model may call, as `tool` makes it. You can still call it yourself, and it can be a method."""
 
     def __init__(self, function: Callable[P, R], **options: Unpack[ToolOptions]) -> None:
@@ -106,7 +97,7 @@ class Tool(Generic[P, R]):
         parameters: Mapping[str, Any],
         function: Callable[[dict[str, Any], ToolContext[Any]], object] | None = None,
         **options: Unpack[ToolOptions],
-    ) -> "Tool[[dict[str, Any], ToolContext[Any]], object]":
+    ) -> Tool[[dict[str, Any], ToolContext[Any]], object]:
         """Make a tool from a JSON Schema. It takes the options of `tool`.
 
         Args:
@@ -120,7 +111,7 @@ class Tool(Generic[P, R]):
         return made
 
     @cached_property
-    def signature(self) -> "Signature | None":
+    def signature(self) -> Signature | None:
         """Validates the arguments and the result by the function's hints. None for a tool made from a schema."""
         if self._unbound:
             return self._unbound.signature
@@ -137,7 +128,7 @@ class Tool(Generic[P, R]):
         )
 
     @cached_property
-    def schema_check(self) -> "SchemaCheck | None":
+    def schema_check(self) -> SchemaCheck | None:
         """Checks the arguments of a tool that was made from a schema. None for any other."""
         if not self._schema:
             return None
@@ -170,10 +161,8 @@ class Tool(Generic[P, R]):
     @overload
     def __get__(self, instance: None, owner: type) -> Self: ...
     @overload
-    def __get__(self: "Tool[Concatenate[S, Q], R]", instance: S, owner: type) -> "Tool[Q, R]": ...
+    def __get__[S, **Q](self: Tool[Concatenate[S, Q], R], instance: S, owner: type) -> Tool[Q, R]: ...
     def __get__(self, instance: object, owner: type) -> Any:
-        if isinstance(instance, type):  # under @classmethod, before Python 3.13
-            return MethodType(self, instance)
         if instance is None or not self._is_method:
             return self
         bound = copy.copy(self)
@@ -185,15 +174,15 @@ class Tool(Generic[P, R]):
         return f"<tool {self.name}>"
 
 
-AnyTool: TypeAlias = Tool[..., object]
-ToolLike: TypeAlias = Callable[..., object] | VendorTool | Iterable[Callable[..., object]]
+type AnyTool = Tool[..., object]
+ToolLike = Callable[..., object] | VendorTool | Iterable[Callable[..., object]]
 """An entry of `tools=[...]`: a tool, a plain function, a vendor's tool, or a collection that is read each turn."""
 
 
 @overload
-def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
+def tool[**P, R](function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P, R]: ...
 @overload
-def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool[**P, R](**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function, as `@tool` or `@tool(...)`. Its type hints and docstring give the schema.
 
@@ -214,9 +203,9 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
 
 @overload
-def client_tool(function: Callable[P, R], /, **options: Unpack[ClientToolOptions]) -> Tool[P, R]: ...
+def client_tool[**P, R](function: Callable[P, R], /, **options: Unpack[ClientToolOptions]) -> Tool[P, R]: ...
 @overload
-def client_tool(**options: Unpack[ClientToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def client_tool[**P, R](**options: Unpack[ClientToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def client_tool(function: Any = None, /, **options: Unpack[ClientToolOptions]) -> Any:
     """Declare a tool that the application runs, and answers with a `ToolResult`. The function's body never runs.
 
@@ -228,7 +217,9 @@ def client_tool(function: Any = None, /, **options: Unpack[ClientToolOptions]) -
     return declare if function is None else declare(function, depth=2)
 
 
-def _declare(function: Callable[P, R], *, is_client: bool, options: Any, depth: int = 1) -> Tool[P, R]:
+def _declare[**P, R](
+    function: Callable[P, R], *, is_client: bool, options: Any, depth: int = 1
+) -> Tool[P, R]:
     made = Tool(function, **options)
     made.is_client |= is_client
     caller = inspect.currentframe()

@@ -1,6 +1,6 @@
 """A call's outcome as it is stored: plain JSON data, so that a live and a resumed loop send the same."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import msgspec
 
@@ -9,7 +9,7 @@ from .._events import ToolResult
 from .._log.calls import OpenCall
 from ..ai import Issue, ToolCall, ToolResultMessage
 
-FailureReason: TypeAlias = Literal[
+type FailureReason = Literal[
     "unknown_tool",
     "invalid_arguments",
     "invalid_output",

@@ -98,7 +98,7 @@ class Signature:
         return f"checking them raised {type(error).__name__}. The call was not run."
 
     @cached_property
-    def output(self) -> "TypeAdapter[Any] | None":
+    def output(self) -> TypeAdapter[Any] | None:
         """Validates a result. None if there is nothing to check."""
         if self.returns is Any:
             return None
@@ -107,7 +107,7 @@ class Signature:
         return output_adapter(self.returns)
 
     @cached_property
-    def _arguments(self) -> "TypeAdapter[dict[str, Any]]":
+    def _arguments(self) -> TypeAdapter[dict[str, Any]]:
         from .adapters import arguments_adapter
 
         return arguments_adapter(self._offered)
@@ -167,7 +167,7 @@ def _return_type(hint: object, written: object, scope: Mapping[str, Any] | None)
     """`Any` for a hint that cannot be resolved. The model never sees it, so that is no mistake."""
     try:
         return resolve_hints({"return": hint}, written, scope)["return"]
-    except (NameError, AttributeError, SyntaxError, TypeError):
+    except NameError, AttributeError, SyntaxError, TypeError:
         return Any
 
 

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from .._base.callbacks import MaybeAwaitable, layers, resolve_hints, unresolved_signature
 from .._context import LoopContext
 from ..ai import ToolSpec, VendorTool
 from .definition import TOOL_NAME, AnyTool, Tool, ToolLike
 
-Resolver: TypeAlias = Callable[[LoopContext[Any]], MaybeAwaitable[Iterable[ToolLike]]]
+type Resolver = Callable[[LoopContext[Any]], MaybeAwaitable[Iterable[ToolLike]]]
 
 _CONTEXT_NAME = re.compile(r"(\w*_)?(ctx|context)|_\w*|c|cx|loop")
 
@@ -34,7 +34,7 @@ class Toolset:
             *self._vendors,
         ]
 
-    def plus(self, more: Sequence[AnyTool]) -> "Toolset":
+    def plus(self, more: Sequence[AnyTool]) -> Toolset:
         return Toolset([*self.by_name.values(), *self._vendors, *more]) if more else self
 
 
@@ -63,7 +63,7 @@ def can_resolve(function: Callable[..., object]) -> bool:
     try:
         signature = unresolved_signature(function)
         (name,) = signature.bind(None).arguments
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     parameter = signature.parameters[name]
     takes, gives = (_resolved(hint, written) for hint in (parameter.annotation, signature.return_annotation))

@@ -39,7 +39,7 @@ def is_plain(value: object) -> bool:
     return type(value) in (str, bool) or value is None or (type(value) is int and abs(value) < 2**63)
 
 
-def normalise(value: object, adapter: "TypeAdapter[Any] | None" = None) -> tuple[Any, Sequence[File]]:
+def normalise(value: object, adapter: TypeAdapter[Any] | None = None) -> tuple[Any, Sequence[File]]:
     """A value as JSON data of its own, and the files that it held, each leaving a note in its place."""
     if is_plain(value):
         return scrub(value) if type(value) is str else value, ()

@@ -1,15 +1,15 @@
 """The events of one model request. A loop passes them on with its own fields filled in."""
 
-from typing import ClassVar, Literal, TypeAlias, TypedDict
+from typing import ClassVar, Literal, TypedDict
 
 from msgspec import field
 
 from .._base.json import Data
 from ._messages import Block, StopReason, Usage
 
-BlockKind: TypeAlias = Literal["text", "thinking", "tool_call", "vendor", "file"]
+BlockKind = Literal["text", "thinking", "tool_call", "vendor", "file"]
 """The kind of a block in a reply."""
-IssueKind: TypeAlias = Literal[
+IssueKind = Literal[
     "provider_error",
     "timeout",
     "malformed_tool_call",
@@ -106,7 +106,7 @@ class IssueEvent(BaseEvent, frozen=True, tag="issue"):
     issue: Issue
 
 
-StreamEvent: TypeAlias = BlockStart | BlockDelta | BlockEnd | UsageEvent | Retry | IssueEvent
+StreamEvent = BlockStart | BlockDelta | BlockEnd | UsageEvent | Retry | IssueEvent
 """Any event of a provider's stream."""
 
 

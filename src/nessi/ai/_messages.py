@@ -4,7 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, Self, TypeAlias, final
+from typing import Any, ClassVar, Literal, Self, final
 
 from msgspec import field
 from msgspec.structs import force_setattr
@@ -12,7 +12,7 @@ from msgspec.structs import force_setattr
 from .._base.json import Data, encode
 from .._base.limits import FILE_BYTES, MB
 
-StopReason: TypeAlias = Literal["stop", "tool_use", "max_tokens", "interrupted", "error"]
+StopReason = Literal["stop", "tool_use", "max_tokens", "interrupted", "error"]
 """Why a reply ended. `"interrupted"` means that your side stopped it, and `"error"` includes refusals."""
 UNFINISHED = frozenset({"interrupted", "error"})
 """The stop reasons of a reply that did not reach its end."""
@@ -44,7 +44,7 @@ class Usage(Data, frozen=True, gc=False):
         if not self.total:
             force_setattr(self, "total", self.input + self.output)
 
-    def __add__(self, other: "Usage") -> "Usage":
+    def __add__(self, other: Usage) -> Usage:
         unpriced = self.credits_used is None and other.credits_used is None
         return Usage(
             self.input + other.input,
@@ -263,9 +263,9 @@ def citation(url: object = None, title: object = None, quote: object = None) -> 
     return Citation(*(each if each and isinstance(each, str) else None for each in (url, title, quote)))
 
 
-Block: TypeAlias = Text | Thinking | ToolCall | VendorBlock | File
+Block = Text | Thinking | ToolCall | VendorBlock | File
 """Any part of an `AssistantMessage`."""
-Part: TypeAlias = str | Text | File
+Part = str | Text | File
 """Any part of a `UserMessage`. A string counts as `Text`."""
 
 
@@ -376,5 +376,5 @@ def result_text(result: Any) -> str:
     return result if isinstance(result, str) else encode(result).decode()
 
 
-Message: TypeAlias = UserMessage | AssistantMessage | ToolResultMessage
+Message = UserMessage | AssistantMessage | ToolResultMessage
 """Any message of a conversation. Tell them apart with `isinstance`, or by `role`."""

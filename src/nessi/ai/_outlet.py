@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -21,18 +21,18 @@ from ._request import Completion, Rates, Request
 if TYPE_CHECKING:
     from ._provider import Provider
 
-Deliver: TypeAlias = Callable[[list[StreamEvent]], Awaitable[object] | None]
+type Deliver = Callable[[list[StreamEvent]], Awaitable[object] | None]
 """Takes a batch of events. What it returns is awaited before the next read."""
-Memo: TypeAlias = dict[object, Any]
+Memo = dict[object, Any]
 """Where providers keep their work on a conversation's old messages."""
 
 # Weak, since cancelled timers and idle connections keep a copy of the context long after the request.
 _FLUSHES_TO_JOIN = 24
 
-_current: ContextVar[Callable[[], "Outlet | None"]] = ContextVar("outlet", default=lambda: None)
+_current: ContextVar[Callable[[], Outlet | None]] = ContextVar("outlet", default=lambda: None)
 
 
-def origin_of(provider: "Provider") -> str:
+def origin_of(provider: Provider) -> str:
     """Its "name:model", as one string for all the loops that hold it."""
     return sys.intern(f"{provider.name}:{provider.model}")
 
@@ -173,4 +173,4 @@ class Outlet:
         return usage
 
 
-Send: TypeAlias = Callable[[Request, Outlet], Awaitable[Completion]]
+Send = Callable[[Request, Outlet], Awaitable[Completion]]

@@ -63,7 +63,7 @@ def known_context_window(name: str, model: str) -> int | None:
     return known.context_window if known else None
 
 
-def _find(name: str, model: str) -> "ModelInfo | None":
+def _find(name: str, model: str) -> ModelInfo | None:
     if name not in _VENDORS:
         return None
     import genai_prices

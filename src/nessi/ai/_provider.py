@@ -104,7 +104,7 @@ class WritingProvider(Provider):
     async def send(self, request: Request, outlet: Outlet) -> Completion:
         """Write to `outlet.begin(self, request)`, flush after each read, and return `outlet.finish()`."""
 
-    def stream(self, messages: str | Sequence[Message], **options: Unpack[RequestOptions]) -> "EventStream":
+    def stream(self, messages: str | Sequence[Message], **options: Unpack[RequestOptions]) -> EventStream:
         return EventStream(_request_of(messages, options), self._streamed_send)
 
 
@@ -179,7 +179,7 @@ async def _send_alone(send: Send, request: Request, outlet: Outlet) -> Completio
     return await (Recovery(send).send if outlet.memo is None else send)(request, outlet)
 
 
-async def _batches(request: Request, send: Send) -> AsyncGenerator[list[StreamEvent], None]:
+async def _batches(request: Request, send: Send) -> AsyncGenerator[list[StreamEvent]]:
     """`send` runs in a task, which reads on only when the reader has taken its last batch."""
     batches: asyncio.Queue[list[StreamEvent] | None] = asyncio.Queue()
 
@@ -204,7 +204,7 @@ async def _batches(request: Request, send: Send) -> AsyncGenerator[list[StreamEv
     yield outlet.take()
 
 
-async def _flatten(request: Request, send: Send) -> AsyncGenerator[StreamEvent, None]:
+async def _flatten(request: Request, send: Send) -> AsyncGenerator[StreamEvent]:
     async with aclosing(_batches(request, send)) as batches:
         async for batch in batches:
             for event in batch:

@@ -164,7 +164,7 @@ class Rates(Struct, frozen=True):
             + usage.output * self.output
         )
 
-    def _of_model(self, model: str) -> "Rates":
+    def _of_model(self, model: str) -> Rates:
         """The rates for a part of a request that the vendor handed to another model."""
         return self
 

@@ -1,14 +1,12 @@
 """A request's tools and its tool choice, in forms that a vendor cannot refuse."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
 from ._errors import ProviderError
 from ._request import CommonTool, Options, VendorTool
-
-_Options = TypeVar("_Options", bound=Options)
 
 
 def vendor_tools(options: Options, forms: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -27,7 +25,7 @@ def no_such_tool(tool: VendorTool) -> ProviderError:
     return ProviderError(text, reason="unsupported_tool")
 
 
-def with_usable_choice(options: _Options, *, can_force: bool = True) -> _Options:
+def with_usable_choice[O: Options](options: O, *, can_force: bool = True) -> O:
     """Afterwards `tool_choice` is None, or there are tools and it is "none", "required" or a function's name."""
     choice = options.tool_choice
     if choice is None:
@@ -39,7 +37,7 @@ def with_usable_choice(options: _Options, *, can_force: bool = True) -> _Options
     return asked_in_prompt(options)
 
 
-def asked_in_prompt(options: _Options) -> _Options:
+def asked_in_prompt[O: Options](options: O) -> O:
     """For a model that cannot be forced: it gets only the tools that it may call, and is asked to call one."""
     choice, tools, wish = options.tool_choice, options.tools, None
     if choice == "none":

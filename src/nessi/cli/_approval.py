@@ -53,7 +53,7 @@ class Answerer:
             elif issue.reason == "unmatched_answer":  # somebody else was first, so a repeat is news
                 del self._edited[issue.call_id]
 
-    def _ask(self, question: "_Question") -> None:
+    def _ask(self, question: _Question) -> None:
         try:
             with ctrl_c_raises():
                 answer = question.ask()
@@ -140,7 +140,7 @@ def _as_json(args: dict[str, Any]) -> str:
 def _user() -> str | None:
     try:
         return getpass.getuser()
-    except (KeyError, OSError, ImportError):  # an account without a name, as in many containers
+    except KeyError, OSError, ImportError:  # an account without a name, as in many containers
         return None
 
 

@@ -5,16 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 import nessi
 
 from ._load import load_agent, load_module
-
-T = TypeVar("T")
-
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -49,7 +46,7 @@ def mistakes() -> Iterator[None]:
 
 
 @contextmanager
-def entered(manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+def entered[T](manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
     """`async with` for sync code. The same task enters and leaves, which anyio's cancel scopes require."""
     leave = asyncio.Event()
 

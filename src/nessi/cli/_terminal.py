@@ -90,7 +90,7 @@ class Terminal:
             # Python edits lines only if standard output is the terminal, and else prompts on `sys.stdout`.
             with redirect_stdout(self._out if self.shows_output else sys.stderr):
                 return input(prompt)
-        except (EOFError, KeyboardInterrupt):
+        except EOFError, KeyboardInterrupt:
             self.note("")
             raise
 
@@ -112,7 +112,7 @@ class Terminal:
             yield
 
     @cached_property
-    def _console(self) -> "Console":
+    def _console(self) -> Console:
         return console(stderr=True)
 
     def _style(self, text: str, style: str) -> None:
@@ -133,7 +133,7 @@ class Terminal:
             self._style("\n", "")
 
 
-def console(*, stderr: bool = False) -> "Console":
+def console(*, stderr: bool = False) -> Console:
     with needs_extra("cli"):
         from rich.console import Console
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)

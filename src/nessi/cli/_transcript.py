@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
 
 import nessi
 
 from . import _words
 from ._plain import lines, shortened, visible
 
-Lines: TypeAlias = Iterator[tuple[str, str]]
+type Lines = Iterator[tuple[str, str]]
 
 _UNFINISHED = {None: "running or cut off", "paused": "paused", "aborted": "stopped"}
 

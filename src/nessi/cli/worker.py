@@ -115,7 +115,7 @@ def _load_function(spec: str | None) -> Callable[[str], Any] | None:
     return found
 
 
-async def _connect(address: str | None) -> "Client":
+async def _connect(address: str | None) -> Client:
     from temporalio.client import Client
     from temporalio.envconfig import ClientConfig
 

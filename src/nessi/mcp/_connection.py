@@ -8,7 +8,6 @@ import contextvars
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import TypeAlias
 
 import anyio
 from mcp import Client, types
@@ -16,7 +15,7 @@ from mcp.client.subscriptions import ListenNotSupportedError
 
 from nessi import NessiError
 
-Opener: TypeAlias = Callable[[Callable[[], None]], AbstractAsyncContextManager[Client]]
+type Opener = Callable[[Callable[[], None]], AbstractAsyncContextManager[Client]]
 """Makes a client that is not yet entered. Its argument is a function to call when the server has ended."""
 
 _MAX_PAGES = 1000

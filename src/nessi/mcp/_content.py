@@ -54,7 +54,7 @@ def _only_repeat(texts: list[str], structured: object) -> bool:
 def _parsed(text: str) -> object:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return text
 
 

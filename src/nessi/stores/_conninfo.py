@@ -34,7 +34,7 @@ class Address:
 def _parse(url: str) -> dict[str, Any]:
     try:
         settings = conninfo_to_dict(url)
-    except (psycopg.Error, UnicodeError):
+    except psycopg.Error, UnicodeError:
         pass
     else:
         hosts, ports = (str(settings.get(name, "")) for name in ("host", "port"))

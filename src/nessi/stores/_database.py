@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 
@@ -27,8 +27,6 @@ from ._index import (
 )
 from ._mail import Mail
 from ._session import NO_LIMIT, Claim, Session, Unreadable, name_of
-
-T = TypeVar("T")
 
 _AT_ONCE = 32  # conversations whose index is made again
 _BATCH = 2000  # conversations that one statement settles, while other writers may wait
@@ -230,7 +228,7 @@ class Database(Mail):
     def _claim(self, name: str, max_stall: float | None) -> AbstractAsyncContextManager[Claim]: ...
 
 
-def _chunks(rows: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+def _chunks[T](rows: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 

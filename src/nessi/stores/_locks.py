@@ -31,7 +31,7 @@ class _LockFile:
         try:
             for command in commands:
                 _lock(self.descriptor, command, 1)
-        except (BlockingIOError, PermissionError):
+        except BlockingIOError, PermissionError:
             return False
         return True
 

@@ -9,7 +9,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from .. import Letter, Mailbox
 from .._log.for_stores import INBOX, Ring
@@ -21,7 +21,7 @@ _SWEEP_SECONDS = 60
 UNREAD_SECONDS = 600
 """After so long, unread events are swept away. There are some only if a follower and its loop have both died."""
 
-Address: TypeAlias = tuple[str, str]
+Address = tuple[str, str]
 """The names of a conversation and of a mailbox."""
 
 logger = logging.getLogger("nessi")

@@ -5,11 +5,8 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from .. import StoreTimeout
-
-T = TypeVar("T")
 
 TIMEOUT = 60
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
@@ -30,7 +27,7 @@ class Statement:
     times_sent: int = 0
 
 
-async def outlast(attempt: Callable[[float], Awaitable[T]], seconds: float, subject: str) -> T:
+async def outlast[T](attempt: Callable[[float], Awaitable[T]], seconds: float, subject: str) -> T:
     """`attempt` is told how long it may take, and raises `TimeoutError` after that."""
     deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
     while True:

@@ -91,7 +91,7 @@ class _Own(Link):
         async def send() -> None:
             try:
                 await self._spare.run(partial(_execute, statement), seconds)
-            except (TryAgain, TimeoutError):  # the others may have all the connections that the server allows
+            except TryAgain, TimeoutError:  # the others may have all the connections that the server allows
                 await self.send(statement, seconds)
 
         asyncio.run(send())
@@ -115,7 +115,7 @@ class _Connector:
         self._has_connected = False
         self._doubt_at = math.inf
 
-    def __call__(self) -> "_Connection":
+    def __call__(self) -> _Connection:
         self._doubt_at = min(self._doubt_at, time.monotonic() + _FIRST_CONTACT_SECONDS)
         try:
             connection = _Connection.connect(

@@ -30,7 +30,7 @@ class Claim(msgspec.Struct):
 class Session(Store):
     _keeps_checkpoints = True
 
-    def __init__(self, database: "Database", id: str, max_stall: float | None = None) -> None:
+    def __init__(self, database: Database, id: str, max_stall: float | None = None) -> None:
         self.id, self.name = id, name_of(id)
         if not id:
             raise ValueError("A session id cannot be empty.")
@@ -85,7 +85,7 @@ class Session(Store):
         self._last_size = sum(map(len, bodies))
         try:
             return list(map(_records.decode, bodies))
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return [self._decode(body, position) for position, body in enumerate(bodies, start)]
 
     async def append(self, records: Sequence[Record], expected_length: int) -> None:
@@ -172,7 +172,7 @@ class _Versioned(msgspec.Struct):
     v: int
 
 
-_records: "msgspec.json.Decoder[Record]" = msgspec.json.Decoder(Record)
+_records: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 
 
 def encoded(record: Record) -> bytes:
@@ -188,7 +188,7 @@ def encoded(record: Record) -> bytes:
 def _version_of(body: bytes) -> int:
     try:
         return msgspec.json.decode(body, type=_Versioned).v
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return FORMAT_VERSION
 
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Collection, Hashable, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import SessionBusy, StoreError
 from .._log.for_stores import INBOX
@@ -21,8 +21,6 @@ from ._outages import TIMEOUT, TryAgain, checked_seconds, outlast
 from ._session import NO_LIMIT, Claim
 from ._sqlite_file import Connection, error_code
 from ._workers import Workers
-
-T = TypeVar("T")
 
 
 class SQLite(Database):
@@ -223,13 +221,13 @@ class SQLite(Database):
         finally:
             self._lock(_locks.drop, name)
 
-    def _lock(self, action: Callable[[str, str], T], name: str) -> T:
+    def _lock[T](self, action: Callable[[str, str], T], name: str) -> T:
         try:
             return action(self._claims, name)
         except OSError as error:
             raise self._failure(error) from error
 
-    async def _run(self, work: Callable[[Connection], T], *, writes: bool = False) -> T:
+    async def _run[T](self, work: Callable[[Connection], T], *, writes: bool = False) -> T:
         async def attempt(limit: float) -> T:
             try:
                 return await self._workers.run(work, limit, writes=writes)

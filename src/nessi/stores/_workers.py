@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from .. import StoreError
 from .._base.sync import green_threads_problem
@@ -36,17 +36,13 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-C = TypeVar("C", bound=_Closable)
-T = TypeVar("T")
-
-
 class _Job(NamedTuple):
     work: Callable[[Any], object]
     writes: bool
     future: asyncio.Future[Any]
 
 
-class Workers(Generic[C]):
+class Workers[C: _Closable]:
     """Given a `transaction`, the writes that are waiting share one, and so one flush to the disk."""
 
     def __init__(
@@ -66,7 +62,7 @@ class Workers(Generic[C]):
         self._callers = 0
         self._all_busy_at = self._grows_from = 0.0
 
-    async def run(self, work: Callable[[C], T], seconds: float, *, writes: bool = False) -> T:
+    async def run[T](self, work: Callable[[C], T], seconds: float, *, writes: bool = False) -> T:
         """The work is done even if its caller is cancelled, or gets a `TimeoutError`."""
         loop = asyncio.get_running_loop()
         future: asyncio.Future[T] = loop.create_future()
@@ -97,7 +93,7 @@ class Workers(Generic[C]):
         if ending := [asyncio.wrap_future(ended) for ended in self.stop()]:
             await asyncio.wait(ending, timeout=TIMEOUT)
 
-    def _may_retire(self, thread: "_Thread") -> bool:
+    def _may_retire(self, thread: _Thread) -> bool:
         unneeded = time.monotonic() - self._all_busy_at
         if unneeded < _SURPLUS_SECONDS:
             return False
@@ -107,7 +103,7 @@ class Workers(Generic[C]):
                 self._threads.remove(thread)
             return retires
 
-    def _hand_over(self, thread: "_Thread", jobs: list[_Job]) -> bool:
+    def _hand_over(self, thread: _Thread, jobs: list[_Job]) -> bool:
         """A thread that gets no connection leaves its work to those that have one, and retires."""
         with self._lock:
             if retires := thread in self._threads and any(each.connection for each in self._threads):

@@ -2,7 +2,7 @@
 
 import hashlib
 import uuid
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from temporalio.client import Client
 
@@ -23,7 +23,6 @@ from ._workflow import SIGNAL, ConversationWorkflow, Job
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-T = TypeVar("T")
 
 _ID_BYTES = 900  # Temporal takes 1,000, and a Postgres index about 2,700 for a session and a loop together
 
@@ -93,7 +92,7 @@ class RemoteAgent:
         await self._signal(key)
         return loop
 
-    async def structured(
+    async def structured[T](
         self,
         input: Input | None = None,
         *,

@@ -122,7 +122,7 @@ class RemoteLoop:
     def __await__(self) -> Generator[Any, None, LoopEnd]:
         return self.result().__await__()
 
-    async def events(self, *, on_request: Literal["wait", "pause"] = "wait") -> AsyncGenerator[Event, None]:
+    async def events(self, *, on_request: Literal["wait", "pause"] = "wait") -> AsyncGenerator[Event]:
         """The events since the loop last started or resumed, and then live ones until its `loop_end`.
 
         While the loop is paused for an answer the stream stays open, unless `on_request` is "pause".
@@ -164,7 +164,7 @@ class RemoteLoop:
             issue = Issue("provider_error", text, reason="invalid_output")
             return replace(end, reason="error", error=issue, output=None)
 
-    async def _batches(self, *, ends_only: bool) -> AsyncGenerator[Batch, None]:
+    async def _batches(self, *, ends_only: bool) -> AsyncGenerator[Batch]:
         """A run in progress is followed through the store. An earlier one is read from the events that it left."""
         rung, event_loop = asyncio.Event(), asyncio.get_running_loop()
         unwatch = self._tickets.bell(self.session).watch(lambda: event_loop.call_soon_threadsafe(rung.set))
@@ -202,7 +202,7 @@ class RemoteLoop:
         finally:
             unwatch()
 
-    async def _live(self, run: int) -> AsyncGenerator[Event, None]:
+    async def _live(self, run: int) -> AsyncGenerator[Event]:
         """The events of a run in progress. There are none if it ended before it noticed this follower."""
         async with aclosing(self._store.follow()) as events:
             start = await anext(events, None)

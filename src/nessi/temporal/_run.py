@@ -31,7 +31,7 @@ class Run:
         self._has_played = False
         self._events: list[Event] = []
 
-    async def play(self, make_loop: Callable[["Run"], Awaitable[Loop]]) -> None:
+    async def play(self, make_loop: Callable[[Run], Awaitable[Loop]]) -> None:
         """Afterwards the ticket is ended, or still open because something came that the loop has not seen."""
         end = await self._end_of(make_loop)
         if self.input and self._has_played:
@@ -53,7 +53,7 @@ class Run:
                 break
         await self._tickets.ring(self.key.session)
 
-    async def _end_of(self, make_loop: Callable[["Run"], Awaitable[Loop]]) -> LoopEnd:
+    async def _end_of(self, make_loop: Callable[[Run], Awaitable[Loop]]) -> LoopEnd:
         try:
             loop = await make_loop(self)
         except Exception as error:

@@ -5,7 +5,6 @@ import reprlib
 import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import TypeAlias
 
 import nessi
 from nessi import Agent, ApprovalResponse, Record, SessionBusy, Store
@@ -14,8 +13,8 @@ from nessi.records import Steered
 
 from ._scripted import Scripted
 
-Opener: TypeAlias = Callable[[str], Store]
-Check: TypeAlias = Callable[[Opener], Awaitable[None]]
+type Opener = Callable[[str], Store]
+type Check = Callable[[Opener], Awaitable[None]]
 
 STORE_CHECKS: list[Check] = []
 """The separate checks of `check_store`, to parametrise a test with. Call one as `await check(open_store)`."""

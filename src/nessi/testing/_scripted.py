@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeAlias
 
 from msgspec.structs import replace
 
@@ -27,8 +26,8 @@ from nessi.ai import (
 
 from ._words import words
 
-Piece: TypeAlias = str | Block | Exception
-Script: TypeAlias = Piece | Sequence[Piece] | AssistantMessage
+type Piece = str | Block | Exception
+type Script = Piece | Sequence[Piece] | AssistantMessage
 
 
 class Scripted(WritingProvider):

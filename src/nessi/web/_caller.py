@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
 from urllib.parse import quote
 
 from starlette.requests import Request
@@ -13,8 +12,7 @@ from nessi.stores import Database
 from ._hub import Hub
 from ._live import Followed
 
-T = TypeVar("T")
-PerRequest: TypeAlias = Callable[[Request, str], T | Awaitable[T]]
+type PerRequest[T] = Callable[[Request, str], T | Awaitable[T]]
 
 
 class Action(ToolActionRequest, frozen=True, kw_only=True):

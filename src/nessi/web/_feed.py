@@ -76,7 +76,7 @@ class Frames:
 
 
 class Feed:
-    def __init__(self, pacer: "Pacer") -> None:
+    def __init__(self, pacer: Pacer) -> None:
         self.frames = Frames()
         self.closed = False
         self._events: list[Event] = []

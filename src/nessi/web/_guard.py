@@ -4,7 +4,6 @@ import base64
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from msgspec.structs import replace
 from starlette.datastructures import MutableHeaders
@@ -15,8 +14,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nessi import Answer, File, ToolResult, UserMessage, checked_answer, checked_input, from_json, to_json
 from nessi.ai import Part
-
-T = TypeVar("T")
 
 ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}")
 PAGE = 100
@@ -72,7 +69,7 @@ def bad_request(prefix: str = "", *also: type[Exception]) -> Iterator[None]:
         raise HTTPException(400, f"{prefix}{error}") from None
 
 
-async def read_body(request: Request, type: type[T], *, optional: bool = False) -> T:
+async def read_body[T](request: Request, type: type[T], *, optional: bool = False) -> T:
     """It must be declared as JSON. A form cannot do that, and another site's script only after asking."""
     if optional and not await request.body():
         return type()

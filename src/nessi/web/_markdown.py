@@ -9,7 +9,7 @@ import asyncio
 import re
 import time
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
@@ -18,7 +18,7 @@ from markdown_it.token import Token
 from mdit_py_plugins.gfm_autolink import gfm_autolink_plugin
 from starlette.exceptions import HTTPException
 
-Node: TypeAlias = str | list[Any]
+type Node = str | list[Any]
 """A text, or `[tag, properties, *children]`."""
 
 _REQUEST_CHARS = 250_000

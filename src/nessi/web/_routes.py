@@ -1,7 +1,6 @@
 """The routes that need a signed-in user."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
 
 from msgspec import Struct
 from starlette.exceptions import HTTPException
@@ -19,7 +18,7 @@ from ._guard import before_of, check_id, json_response, limit_of, read_body, use
 from ._live import Live, Running
 from ._sse import attach, follow, stream
 
-Handler: TypeAlias = Callable[[Caller], Awaitable[Response]]
+type Handler = Callable[[Caller], Awaitable[Response]]
 
 _TITLE_CHARS = 80
 

@@ -4,7 +4,7 @@ Each message keeps its place and each call its result, with a note where somethi
 """
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -16,7 +16,7 @@ from .repair import with_notes
 _NOTE = "[This is left out, because the provider refused it.]"
 
 
-Omitted: TypeAlias = Literal["documents", "files", "thinking", "middle", "content"]
+type Omitted = Literal["documents", "files", "thinking", "middle", "content"]
 """What is left out. "thinking" also covers signatures and the blocks of the vendor's own tools."""
 
 

@@ -18,7 +18,7 @@ The stored messages are never changed, and repairing twice changes nothing.
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -41,8 +41,6 @@ from .._messages import (
     text_of,
 )
 from .._reply.think_tags import as_written
-
-_WithFiles = TypeVar("_WithFiles", bound=UserMessage | ToolResultMessage)
 
 _NO_RESULT = {"error": "The call was interrupted, and has no result.", "reason": "interrupted"}
 _NOT_IN_NAME = re.compile(r"[^a-zA-Z0-9_-]")
@@ -305,7 +303,9 @@ def _is_abandoned(message: AssistantMessage, messages: Sequence[Message], after:
     return is_unanswered and not message.tool_calls
 
 
-def with_notes(message: _WithFiles, why_refused: Callable[[File], str | None]) -> _WithFiles:
+def with_notes[M: UserMessage | ToolResultMessage](
+    message: M, why_refused: Callable[[File], str | None]
+) -> M:
     """The message with a note in place of each file that is refused."""
     if isinstance(message, UserMessage):
         content = [

@@ -23,7 +23,7 @@ _ROUNDS_AT_ONCE = 32  # few enough that their objects are gone before the garbag
 class BodyEncoder:
     """Encodes the requests of one conversation, and starts again when their old messages have changed."""
 
-    def __init__(self, provider: "HttpProvider", rules: Rules) -> None:
+    def __init__(self, provider: HttpProvider, rules: Rules) -> None:
         self._provider = provider
         self._rules = rules
         self._options: Request | None = None

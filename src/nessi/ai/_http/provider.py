@@ -199,7 +199,7 @@ class HttpProvider(WritingProvider):
         finally:
             response.close()
 
-    async def _post(self, reply: Reply, encoder: BodyEncoder) -> "Response":
+    async def _post(self, reply: Reply, encoder: BodyEncoder) -> Response:
         endpoint, body = self._endpoint, self.finish_body(encoder.encode(reply.request), reply.request)
         reply.sent = True
         try:
@@ -209,10 +209,10 @@ class HttpProvider(WritingProvider):
             raise
 
     @cached_property
-    def _endpoint(self) -> "Endpoint":
+    def _endpoint(self) -> Endpoint:
         return self._service.endpoint(self.path(), self.key_headers)
 
-    def _is_whole(self, response: "Response", start: bytes) -> bool:
+    def _is_whole(self, response: Response, start: bytes) -> bool:
         """Servers mislabel streams, and some ignore the wish for one, so the body has the last word."""
         if start.startswith(b"<"):
             raise unreadable(start)

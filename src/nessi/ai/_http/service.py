@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, TypedDict, TypeVar
+from typing import TYPE_CHECKING, TypedDict
 from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import Struct
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
     from .transport import Endpoint
 
-T = TypeVar("T")
 
 _LONGEST_MESSAGE = 4000
 _SECRET_NAME = re.compile("auth|key|token|secret|cookie|pass|credential|signature", re.I)
@@ -50,7 +49,7 @@ class ServiceOptions(TypedDict, total=False):
     """A function, sync or async, is called for each request."""
     headers: Mapping[str, str] | None
     timeouts: Timeouts | None
-    session: "aiohttp.ClientSession | None"
+    session: aiohttp.ClientSession | None
     proxy: str | None
     """In place of the proxy variables; "" for a direct connection."""
 
@@ -117,7 +116,7 @@ class Service:
         if address.port == 0:  # reading the port also raises for one that is no number
             raise ValueError("The port in base_url cannot be 0.")
 
-    def endpoint(self, path: str, key_headers: Callable[[str], dict[str, str]] = bearer) -> "Endpoint":
+    def endpoint(self, path: str, key_headers: Callable[[str], dict[str, str]] = bearer) -> Endpoint:
         from .transport import Endpoint
 
         self._locate(self.base_url)  # the key is read now, and must go to the address that was set with it
@@ -143,7 +142,7 @@ class Service:
             raise failed("a credential has a character that HTTP does not allow")
         return {**headers, **added}
 
-    async def in_time(self, signing: Awaitable[T]) -> T:
+    async def in_time[T](self, signing: Awaitable[T]) -> T:
         seconds = (self._options.get("timeouts") or Timeouts()).first_byte
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):

@@ -13,14 +13,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import ClassVar, Generic, TypeAlias, TypeVar
+from typing import ClassVar
 
 from ..._base.callbacks import MaybeAwaitable, settled
 from .._errors import ProviderError
 
-T = TypeVar("T")
-KeyFunction: TypeAlias = Callable[[], MaybeAwaitable[str]]
-Signed: TypeAlias = tuple[dict[str, str], Sequence[str]]
+type KeyFunction = Callable[[], MaybeAwaitable[str]]
+type Signed = tuple[dict[str, str], Sequence[str]]
 """The headers to add, and the secrets in them."""
 
 _THREAD = "nessi-sign-in"
@@ -63,7 +62,7 @@ class FromFunction(SignIn):
         raise failure
 
 
-class FromLibrary(SignIn, Generic[T]):
+class FromLibrary[T](SignIn):
     """Keeps credentials until they are about to expire."""
 
     loggers: ClassVar[tuple[str, ...]] = ()

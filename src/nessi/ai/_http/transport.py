@@ -32,7 +32,7 @@ _ERROR_BODY_SECONDS = 10
 # each time, until the process has once freed a larger one; see M_MMAP_THRESHOLD in mallopt(3).
 bytes(2 * 1024 * 1024)
 
-_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None, None]]] = {}
+_sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None]]] = {}
 _on_reused_connection = ContextVar("on_reused_connection", default=False)
 
 
@@ -85,7 +85,7 @@ async def _session() -> aiohttp.ClientSession:
 
 async def _close_with_loop(
     loop: asyncio.AbstractEventLoop, session: aiohttp.ClientSession
-) -> AsyncGenerator[None, None]:
+) -> AsyncGenerator[None]:
     """asyncio has no shutdown hook, but `asyncio.run` closes suspended generators."""
     try:
         yield
@@ -144,7 +144,7 @@ class Endpoint:
             self.options["proxy"] = _proxy_url(proxy)
             self.route += f" through the proxy {self.options['proxy'].origin()}"
 
-    async def post(self, body: list[bytes] | aiohttp.FormData) -> "Response":
+    async def post(self, body: list[bytes] | aiohttp.FormData) -> Response:
         """Send JSON in pieces, or a form. Raises for a bad status; a good response is the caller's to close."""
         options = self.options
         if self.sign:
@@ -160,7 +160,7 @@ class Endpoint:
         finally:
             response.close()
 
-    async def _post(self, body: aiohttp.Payload | aiohttp.FormData, options: dict[str, Any]) -> "Response":
+    async def _post(self, body: aiohttp.Payload | aiohttp.FormData, options: dict[str, Any]) -> Response:
         try:
             async with asyncio.timeout(self.timeouts.first_byte):
                 response = await self._send(body, options)
@@ -302,7 +302,7 @@ class Response:
             try:
                 async with asyncio.timeout(0.25):
                     await self._content.wait_eof()
-            except (TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+            except TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError:
                 pass
 
     def close(self) -> None:
@@ -344,7 +344,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         return max(
             0, parsedate_to_datetime(value).timestamp() - time.time() if ":" in value else float(value)
         )
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None
 
 

@@ -96,7 +96,7 @@ def made_file(data: object, media_type: object, **fields: Any) -> File:
     """A file that the model made, from whatever the vendor has sent."""
     try:
         return File(data, media_type, **fields)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ProviderError("cannot read a file in the response", reason="invalid_response") from None
 
 

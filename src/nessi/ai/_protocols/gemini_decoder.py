@@ -271,7 +271,7 @@ def _put(arguments: dict[str, Any], json_path: str, pieces: list[_PartialArgumen
         else:
             last = pieces[-1]
             parent[step] = last.bool_value if last.number_value is None else last.number_value
-    except (LookupError, TypeError, AttributeError, ValueError):
+    except LookupError, TypeError, AttributeError, ValueError:
         raise ProviderError(
             f"cannot place a streamed argument at {json_path!r}", reason="invalid_response"
         ) from None

@@ -35,7 +35,7 @@ def _objects(text: str) -> list[Reading]:
     while at < len(text):
         try:
             _, end = scan(text, at)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             return []
         piece = "{}" if text[at:end] == "null" else text[at:end]
         if isinstance(args := parse_arguments(piece), str):
@@ -65,5 +65,5 @@ def _grows_into(old: Any, new: Any) -> bool:
     if isinstance(old, dict) and isinstance(new, dict):
         return all(key in new and _grows_into(value, new[key]) for key, value in old.items())
     if isinstance(old, list) and isinstance(new, list):
-        return len(old) <= len(new) and all(map(_grows_into, old, new))
+        return len(old) <= len(new) and all(map(_grows_into, old, new, strict=False))
     return old is None or str(new).startswith(str(old))

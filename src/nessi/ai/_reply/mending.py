@@ -61,7 +61,7 @@ class _Place:
         if isinstance(value, list) and self._arrays:
             places = [self._item(index) for index in range(self._prefix + 1)]
             items = [places[min(index, self._prefix)].mend(item) for index, item in enumerate(value)]
-            return value if all(map(operator.is_, items, value)) else items
+            return value if all(map(operator.is_, items, value, strict=False)) else items
         return self._mend_number(value) if isinstance(value, float | Decimal) else value
 
     def _mend_string(self, text: str) -> Any:
@@ -69,7 +69,7 @@ class _Place:
             return choice
         try:
             value = _WORDS[word] if len(text) < 10 and (word := _letters(text)) in _WORDS else exactly(text)
-        except (ValueError, ArithmeticError):
+        except ValueError, ArithmeticError:
             return text
         if value is None and _letters(text) == "none":  # it may mean nothing, rather than the default
             return None if "null" in self._types and not self._choices else text
@@ -110,7 +110,7 @@ class _Place:
         name = None if self._member(written)._types else only_match(written, list(self._names), spelling)
         return written if name is None or name in value else name
 
-    def _narrowed(self, value: dict[str, Any]) -> "_Place":
+    def _narrowed(self, value: dict[str, Any]) -> _Place:
         """Without the alternatives that the object cannot be meant as."""
         if len(self._objects) == 1:
             return self
@@ -122,7 +122,7 @@ class _Place:
             fitting[0] if len(fitting) == 1 else _Place(self._reader, [each._shapes[0] for each in fitting])
         )
 
-    def _options(self) -> list["_Place"]:
+    def _options(self) -> list[_Place]:
         return [self._place(("option", at), shapes=[shape]) for at, shape in enumerate(self._objects)]
 
     def _may_mean(self, value: dict[str, Any]) -> bool:
@@ -136,14 +136,14 @@ class _Place:
                 return False
         return True
 
-    def _member(self, name: str) -> "_Place":
+    def _member(self, name: str) -> _Place:
         key = name if name in self._names else None
         return self._below.get(key) or self._place(key, [shape.member(name) for shape in self._objects])
 
-    def _item(self, index: int) -> "_Place":
+    def _item(self, index: int) -> _Place:
         return self._below.get(index) or self._place(index, [shape.item(index) for shape in self._arrays])
 
-    def _place(self, key: object, nodes: Sequence[Any] = (), shapes: list[Shape] | None = None) -> "_Place":
+    def _place(self, key: object, nodes: Sequence[Any] = (), shapes: list[Shape] | None = None) -> _Place:
         if key not in self._below:
             self._below[key] = _Place(self._reader, shapes or _read(self._reader, nodes))
         return self._below[key]

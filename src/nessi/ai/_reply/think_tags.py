@@ -20,7 +20,7 @@ _OPEN, _CLOSE = "<think>", "</think>"
 class ThinkTags:
     """Reads the start of a reply's text, and takes itself out of the way once the answer begins."""
 
-    def __init__(self, reply: "Reply") -> None:
+    def __init__(self, reply: Reply) -> None:
         self._reply = reply
         self._held = ""  # what may yet turn out to be a tag
         self._draft: Draft | None = None

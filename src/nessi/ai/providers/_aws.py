@@ -33,7 +33,7 @@ class AwsSignIn(FromLibrary["ReadOnlyCredentials"]):
         self._region = region
         self._source: Credentials | None = None
 
-    def renew(self) -> "ReadOnlyCredentials":
+    def renew(self) -> ReadOnlyCredentials:
         with needs_extra("bedrock"):
             from botocore import exceptions
             from botocore.session import get_session
@@ -61,7 +61,7 @@ class AwsSignIn(FromLibrary["ReadOnlyCredentials"]):
             )
         raise failure
 
-    def is_fresh(self, credentials: "ReadOnlyCredentials") -> bool:
+    def is_fresh(self, credentials: ReadOnlyCredentials) -> bool:
         source = self._source
         return source is not None and not (hasattr(source, "refresh_needed") and source.refresh_needed())
 

@@ -37,7 +37,7 @@ class _OnVertex(HttpProvider):
         start = "" if re.search(r"/v1(beta1)?$", self.base_url) else f"/{version}"
         return f"{start}/{quote(name, safe='/@:')}"
 
-    async def _post(self, reply: Reply, encoder: BodyEncoder) -> "Response":
+    async def _post(self, reply: Reply, encoder: BodyEncoder) -> Response:
         if not (self.project or "_endpoint" in vars(self)):
             self._service.endpoint("")  # settles whether a key is used in place of Google's sign-in
             if isinstance(sign_in := self._service.sign_in, GoogleSignIn):

@@ -5,7 +5,7 @@ import io
 import os
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Unpack
+from typing import TYPE_CHECKING, BinaryIO, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from .._http.transport import Endpoint
 
-Audio: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO
+type Audio = str | os.PathLike[str] | bytes | BinaryIO
 
 _NO_TIMEOUTS = Timeouts(connect=None, first_byte=None, silence=None, progress=None)
 
@@ -104,10 +104,10 @@ class _Transcriber(TranscriptionProvider):
         raise failure
 
     @cached_property
-    def _endpoint(self) -> "Endpoint":
+    def _endpoint(self) -> Endpoint:
         return self._service.endpoint("/audio/transcriptions")
 
-    async def _ask(self, form: "aiohttp.FormData") -> str:
+    async def _ask(self, form: aiohttp.FormData) -> str:
         response = await self._endpoint.post(form)
         try:
             body = await response.read_all()

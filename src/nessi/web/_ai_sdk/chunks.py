@@ -6,7 +6,7 @@ appends a response to the reply that it has, so whatever it holds already is lef
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import nessi
 from nessi import Snapshot, to_json
@@ -19,7 +19,7 @@ from .._hub import SHUTTING_DOWN
 from .._live import Live, call_of
 from .types import Approval, UIMessage
 
-Chunk: TypeAlias = dict[str, Any]
+type Chunk = dict[str, Any]
 
 _DONE = b"data: [DONE]\n\n"
 _PARTS = {"text": "text", "thinking": "reasoning"}
