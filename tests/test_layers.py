@@ -58,4 +58,4 @@ def test_public_signatures_can_be_read_although_other_layers_are_imported_only_f
     named = [getattr(module, name) for name in module.__all__]
     members = [each for owner in filter(inspect.isclass, named) for each in inspect.getmembers(owner)]
     methods = [method for name, method in members if name == "__init__" or not name.startswith("_")]
-    assert all([inspect.signature(each) for each in filter(inspect.isfunction, named + methods)])
+    assert all(inspect.signature(each) for each in filter(inspect.isfunction, named + methods))

@@ -1,10 +1,11 @@
 """Calling, and looking into, the application's functions."""
 
 import inspect
-from annotationlib import Format
+import re
+from annotationlib import Format, ForwardRef, call_evaluate_function
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
-from typing import Any, cast, get_type_hints
+from typing import Annotated, Any, TypeAliasType, Union, cast, get_args, get_origin, get_type_hints
 
 type MaybeAwaitable[T] = T | Awaitable[T]
 
@@ -29,6 +30,24 @@ def layers(function: Any) -> Iterator[Any]:
 def unresolved_signature(function: Callable[..., object]) -> inspect.Signature:
     """Its hints may name what exists only later, or only for a type checker."""
     return inspect.signature(function, annotation_format=Format.FORWARDREF)
+
+
+def unaliased(hint: object) -> object:
+    """What a `type` statement stands for, or the text of a hint that names what does not exist at run time."""
+    if isinstance(alias := get_origin(hint) or hint, TypeAliasType):
+        return unaliased(call_evaluate_function(alias.evaluate_value, Format.FORWARDREF, owner=alias))
+    return hint.__forward_arg__ if isinstance(hint, ForwardRef) else hint
+
+
+def hints_at(hint: object, wanted: type) -> bool:
+    """Whether a hint is that class, perhaps optional. It or its type arguments may be known only to type checkers."""
+    hint = unaliased(hint)
+    if isinstance(hint, str):
+        return re.match(rf"((typing\.)?(Optional|Annotated)\[)?(\w+\.)*{wanted.__name__}\b", hint) is not None
+    origin = get_origin(hint)
+    if origin in (Annotated, Union):
+        return any(hints_at(each, wanted) for each in get_args(hint)[: 1 if origin is Annotated else None])
+    return (origin or hint) is wanted
 
 
 def resolve_hints(

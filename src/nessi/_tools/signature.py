@@ -6,14 +6,13 @@ schema is written here, and values of exactly those types are taken as they are.
 
 import inspect
 import math
-import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from inspect import Parameter
-from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Annotated, Any, Union, get_args, get_origin
+from types import NoneType
+from typing import TYPE_CHECKING, Any
 
-from .._base.callbacks import layers, resolve_hints, unresolved_signature
+from .._base.callbacks import hints_at, layers, resolve_hints, unresolved_signature
 from .._base.json import encode, scrub
 from .._context import LoopContext, ToolContext
 from .._errors import logger
@@ -40,12 +39,12 @@ class Signature:
             signature = unresolved_signature(function)
             parameters = list(signature.parameters.values())[is_method:]
             self.context_parameter = next(
-                (each.name for each in parameters if _is_context(each.annotation)), None
+                (each.name for each in parameters if hints_at(each.annotation, ToolContext)), None
             )
             hidden = {self.context_parameter, *(function.keywords if isinstance(function, partial) else ())}
             parameters = [each for each in parameters if each.name not in hidden]
             hints = resolve_hints({each.name: each.annotation for each in parameters}, written, scope)
-            if aliased := next((name for name, hint in hints.items() if _is_context(hint)), None):
+            if aliased := next((name for name, hint in hints.items() if hints_at(hint, ToolContext)), None):
                 self.context_parameter = aliased
                 hidden.add(aliased)
             for each in parameters:
@@ -192,14 +191,5 @@ def _by_name(parameter: Parameter, hint: Any, scope: Mapping[str, Any] | None) -
 def _refuse_mistaken_context(parameter: Parameter, hint: object) -> None:
     """Otherwise the model would be asked to fill it in."""
     is_bare = parameter.name == "ctx" and parameter.annotation is Parameter.empty
-    if is_bare or (get_origin(hint) or hint) is LoopContext:
+    if is_bare or hints_at(hint, LoopContext):
         raise TypeError(f"to get the tool's context, write `{parameter.name}: nessi.ToolContext`.")
-
-
-def _is_context(hint: object) -> bool:
-    if isinstance(hint, str):  # left unresolved, since its deps type is often imported only for type checkers
-        return re.match(r"(\w+\.)*ToolContext\b", hint) is not None
-    origin = get_origin(hint)
-    if origin in (Annotated, Union, UnionType):
-        return any(map(_is_context, get_args(hint)))
-    return (origin or hint) is ToolContext

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
-from .._base.callbacks import MaybeAwaitable, layers, resolve_hints, unresolved_signature
+from .._base.callbacks import MaybeAwaitable, hints_at, layers, resolve_hints, unaliased, unresolved_signature
 from .._context import LoopContext
 from ..ai import ToolSpec, VendorTool
 from .definition import TOOL_NAME, AnyTool, Tool, ToolLike
@@ -67,7 +68,7 @@ def can_resolve(function: Callable[..., object]) -> bool:
         return False
     parameter = signature.parameters[name]
     takes, gives = (_resolved(hint, written) for hint in (parameter.annotation, signature.return_annotation))
-    if re.match(r"(<class '|(typing\.)?(Optional|Annotated)\[)?[\w.]*\bLoopContext\b", str(takes)):
+    if hints_at(takes, LoopContext):
         return True
     is_vague = takes in (Any, object) or isinstance(takes, str) or Protocol in getattr(takes, "__bases__", ())
     if not is_vague or "ToolContext" in str(takes) or gives in (str, int, float, bool, dict, type(None)):
@@ -80,11 +81,9 @@ def can_resolve(function: Callable[..., object]) -> bool:
 
 def _resolved(hint: object, function: object) -> object:
     """The hint as a type, or as text if it names what only a type checker sees."""
-    try:
-        resolved = resolve_hints({"hint": hint}, function)["hint"]
-    except Exception:
-        return str(getattr(hint, "__forward_arg__", hint))
-    return getattr(resolved, "__value__", resolved)  # what a `type` statement stands for
+    with suppress(Exception):
+        hint = resolve_hints({"hint": hint}, function)["hint"]
+    return unaliased(hint)
 
 
 def is_collection(entry: object) -> bool:
