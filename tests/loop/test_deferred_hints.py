@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypedDict, Unpack
 
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 import nessi
 from tests.support.loops import agent_of, call
@@ -20,6 +20,7 @@ type ShopContext = nessi.ToolContext[str]
 type ContextOf[Deps] = nessi.ToolContext[Deps]
 type Turn = nessi.LoopContext[str]
 type Count = Annotated[int, Field(gt=0)]
+type Maybe[T] = T | None
 type Tools = list[nessi.Tool]
 
 
@@ -39,6 +40,14 @@ def unimported_with_deps(c: ToolContext[Decimal]):
 
 
 def unimported_and_optional(c: ToolContext[Decimal] | None = None):
+    return c.deps
+
+
+def unimported_after_none(c: None | ToolContext = None):  # noqa: RUF036
+    return c.deps
+
+
+def inside_an_alias(c: Maybe[nessi.ToolContext]):
     return c.deps
 
 
@@ -75,6 +84,8 @@ def unimported_result(c: nessi.ToolContext) -> Decimal:
         unimported,
         unimported_with_deps,
         unimported_and_optional,
+        unimported_after_none,
+        inside_an_alias,
         unimported_deps,
         aliased,
         aliased_with_deps,
@@ -143,3 +154,44 @@ async def test_an_output_may_be_an_alias():
     type Counts = list[Count]
 
     assert (await agent_of('{"value": [1, 2]}').structured("Count", output=Counts)).output == [1, 2]
+
+
+class Cat(BaseModel):
+    kittens: list[Cat] = []
+
+
+class Dog(BaseModel):
+    barks: int
+
+
+def test_an_alias_does_not_let_a_union_take_a_value_for_another_member():
+    type Feline = Cat
+
+    with pytest.raises(ValueError, match="barks"):
+        nessi.output_value(Feline | Dog, {"barks": "often"})
+
+
+async def test_an_aliased_result_is_treated_as_what_it_stands_for():
+    type AnyModel = BaseModel
+    type Rows[T] = Iterable[T]
+
+    def model() -> AnyModel:
+        return Dog(barks=1)
+
+    def rows() -> Rows[int]:
+        return ["one"]
+
+    assert (await result_of([model])).result == {"barks": 1}
+    assert "0: int_parsing" in (await result_of([rows])).result["error"]
+
+
+async def test_type_parameters_and_an_unpacked_alias_give_arguments():
+    class Lamp(TypedDict):
+        level: int
+
+    type Settings = Lamp
+
+    def dim[T: int](steps: "T", **settings: Unpack[Settings]) -> int:
+        return settings["level"] - steps
+
+    assert (await result_of([dim], steps=2, level=5)).result == 3

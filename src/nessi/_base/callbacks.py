@@ -32,10 +32,14 @@ def unresolved_signature(function: Callable[..., object]) -> inspect.Signature:
     return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
-def unaliased(hint: object) -> object:
+def unaliased(hint: object) -> Any:
     """What a `type` statement stands for, or the text of a hint that names what does not exist at run time."""
     if isinstance(alias := get_origin(hint) or hint, TypeAliasType):
-        return unaliased(call_evaluate_function(alias.evaluate_value, Format.FORWARDREF, owner=alias))
+        value: Any = call_evaluate_function(alias.evaluate_value, Format.FORWARDREF, owner=alias)
+        given = dict(zip(alias.__type_params__, get_args(hint), strict=False))
+        if given and get_origin(value) and (open_ones := value.__parameters__):
+            value = value[tuple(given.get(each, Any) for each in open_ones)]
+        return unaliased(value)
     return hint.__forward_arg__ if isinstance(hint, ForwardRef) else hint
 
 
@@ -43,7 +47,8 @@ def hints_at(hint: object, wanted: type) -> bool:
     """Whether a hint is that class, perhaps optional. It or its type arguments may be known only to type checkers."""
     hint = unaliased(hint)
     if isinstance(hint, str):
-        return re.match(rf"((typing\.)?(Optional|Annotated)\[)?(\w+\.)*{wanted.__name__}\b", hint) is not None
+        optional = r"(None \| |(typing\.)?(Optional|Annotated)\[)?"
+        return re.match(rf"{optional}(\w+\.)*{wanted.__name__}\b", hint) is not None
     origin = get_origin(hint)
     if origin in (Annotated, Union):
         return any(hints_at(each, wanted) for each in get_args(hint)[: 1 if origin is Annotated else None])
@@ -61,4 +66,5 @@ def resolve_hints(
         name: Any if hint is inspect.Parameter.empty else hint for name, hint in hints.items()
     }
     body = function if inspect.isroutine(function) else type(function).__call__
+    holder.__type_params__ = getattr(body, "__type_params__", ())
     return get_type_hints(holder, getattr(body, "__globals__", {}), scope, include_extras=True)

@@ -105,9 +105,12 @@ class OutputType:
                 )
 
     def _resolved(self, schema: dict[str, Any]) -> dict[str, Any]:
-        name = schema.get("$ref", "").removeprefix("#/$defs/")
-        resolved: dict[str, Any] = self.own_schema.get("$defs", {}).get(name, schema)
-        return resolved
+        definitions = self.own_schema.get("$defs", {})
+        for _ in definitions:  # an alias refers to another definition, and a chain can pass each only once
+            if (name := schema.get("$ref", "").removeprefix("#/$defs/")) not in definitions:
+                break
+            schema = definitions[name]
+        return schema
 
 
 _cached = lru_cache(maxsize=256)(OutputType)

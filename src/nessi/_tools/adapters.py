@@ -16,6 +16,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 from typing_extensions import is_typeddict
 
+from .._base.callbacks import unaliased
+
 _ABSENT = object()
 
 
@@ -94,15 +96,16 @@ def arguments_adapter(parameters: list[Parameter]) -> TypeAdapter[dict[str, Any]
 def output_adapter(hint: Any) -> TypeAdapter[Any] | None:
     """None where the hint gives pydantic nothing to check. The model never sees it, so that is no mistake."""
     try:
+        meant = unaliased(hint)
         # A bare BaseModel has no fields, so writing a result by it would give {}.
-        if getattr(hint, "__module__", "") == "pydantic.main":
+        if getattr(meant, "__module__", "") == "pydantic.main":
             return None
-        if get_origin(hint) in (Iterable, Iterator, AsyncIterable, AsyncIterator) and get_args(hint):
-            hint = GenericAlias(list, get_args(hint))  # it has been read by the time it is checked
+        if get_origin(meant) in (Iterable, Iterator, AsyncIterable, AsyncIterator) and get_args(meant):
+            hint = GenericAlias(list, get_args(meant))  # it has been read by the time it is checked
         adapter: TypeAdapter[Any] = TypeAdapter(hint)
         adapter.rebuild()  # raises if a field's type is unknown
     except PydanticUserError as error:
-        if error.code in ("schema-for-unknown-type", "typed-dict-version", "class-not-fully-defined"):
+        if error.code in ("schema-for-unknown-type", "class-not-fully-defined"):
             return None
         raise TypeError(str(error)) from error  # a mistake in a validator, which must not go unnoticed
     except NameError, AttributeError, SyntaxError, TypeError:
@@ -112,7 +115,7 @@ def output_adapter(hint: Any) -> TypeAdapter[Any] | None:
 
 def unpacked(parameter: Parameter, hint: Any, scope: Mapping[str, Any] | None) -> list[Parameter]:
     """For `**settings: Unpack[Lamp]`, a parameter for each key."""
-    keys = get_args(hint)[0] if get_origin(hint) is typing.Unpack else None
+    keys = unaliased(get_args(hint)[0]) if get_origin(hint) is typing.Unpack else None
     if keys is None or not is_typeddict(keys):
         raise TypeError(f"a model passes arguments by name, so {parameter} needs Unpack[a TypedDict].")
     parameters = []
