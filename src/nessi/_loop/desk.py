@@ -143,7 +143,7 @@ class Desk:
     def _wake(self) -> None:
         self._has_rung = True
         if self._unwatch and not self.reading:
-            self.reading = self._event_loop.create_task(self._read(), name="nessi-inbox")
+            self.reading = asyncio.Task(self._read(), loop=self._event_loop, name="nessi-inbox")
 
     async def _read(self) -> None:
         try:

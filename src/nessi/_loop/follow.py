@@ -76,7 +76,7 @@ class _Subscription:
         self._open = _Open()
         self._letter: int | None = None
         self._is_leaving = self._has_asked_again = False
-        self._task = asyncio.create_task(self._run(), name="nessi-follower")
+        self._task = asyncio.Task(self._run(), name="nessi-follower")
         _subscriptions[key] = self
 
     async def end(self) -> None:

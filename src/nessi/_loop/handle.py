@@ -105,7 +105,7 @@ class Loop[Output = Any]:
             raise RuntimeError(_USED)
         event_loop = asyncio.get_running_loop()
         claimed, self._life.wanted = event_loop.create_future(), event_loop.create_future()
-        self._task = event_loop.create_task(self._life.main(claimed), name="nessi-loop")
+        self._task = asyncio.Task(self._life.main(claimed), loop=event_loop, name="nessi-loop")
         try:
             await claimed
         except asyncio.CancelledError:
@@ -128,7 +128,7 @@ class Loop[Output = Any]:
         if wanted := self._life.wanted:
             call_on(wanted.get_loop(), partial(wanted.set_result, True))
         else:
-            self._task = asyncio.create_task(self._life.main(None), name="nessi-loop")
+            self._task = asyncio.Task(self._life.main(None), name="nessi-loop")
 
     async def _close(self) -> None:
         """Stop the loop and wait for its clean-up, however often the caller is cancelled meanwhile."""

@@ -178,7 +178,7 @@ class Inbox(Struct, eq=False):
         if started := self.vetting.get(call.id):
             message = (await self._reporter.consult_hooks(asyncio.wait_for, started[1], None)).message
         elif beside_tools and call.id == open_call.call.id and not self._control.stopping:
-            task = asyncio.create_task(vet(), name="nessi-client-result")
+            task = asyncio.Task(vet(), name="nessi-client-result")
             task.add_done_callback(lambda _: self._control.notify())
             self.vetting[call.id] = answer, task
             return None

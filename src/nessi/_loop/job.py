@@ -85,7 +85,7 @@ class Job:
             context.on_progress = self._progress
             context.on_question = partial(self._at_home, self._ask)
             context.on_run = partial(self._at_home, self._run)
-        self.task = asyncio.get_running_loop().create_task(self._work(args), name=f"nessi-{tool.name}")
+        self.task = asyncio.Task(self._work(args), name=f"nessi-{tool.name}")
 
     @property
     def can_be_left(self) -> bool:
@@ -275,7 +275,7 @@ class Job:
         elif len(self._unvetted) < _BUFFERED_PROGRESS:
             self._unvetted.append(event)
             if not self._vetting or self._vetting.done():
-                self._vetting = asyncio.create_task(self._vet_progress(), name="nessi-progress")
+                self._vetting = asyncio.Task(self._vet_progress(), name="nessi-progress")
 
     async def _vet_progress(self) -> None:
         context = self._speaker.context()

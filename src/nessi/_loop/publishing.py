@@ -39,11 +39,11 @@ class Publisher:
         self._outboxes: list[Channel] = []
 
     def add(self, name: str) -> None:
-        self._tasks[name] = asyncio.create_task(self._publish(name), name="nessi-publisher")
+        self._tasks[name] = asyncio.Task(self._publish(name), name="nessi-publisher")
 
     def dismiss(self, name: str) -> None:
         clearing = self._clear(name, self._tasks.get(name))
-        self._tasks[name] = asyncio.create_task(clearing, name="nessi-publisher")
+        self._tasks[name] = asyncio.Task(clearing, name="nessi-publisher")
 
     async def finish(self, end: LoopEnd | None) -> None:
         await asyncio.sleep(0)  # so that each task has begun

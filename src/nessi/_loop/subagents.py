@@ -148,7 +148,7 @@ class SubAgents:
         else:
             position = self._last_position = self._last_position + 1
         options = options | LoopOptions(loop_id=f"{self._call.id}_r{position}_{wording}")
-        task = asyncio.create_task(self._until_ended(agent, input, options, position))
+        task = asyncio.Task(self._until_ended(agent, input, options, position))
         self._runs.add(task)
         task.add_done_callback(self._forget)
         return await task
@@ -198,7 +198,7 @@ class SubAgents:
 
     async def _until_paused_or_ended(self, life: Answering) -> LoopEnd:
         """In a task of its own, which is stopped and never cancelled, so that its writes finish."""
-        task = asyncio.create_task(life.inside_outer(), name="nessi-sub-agent")
+        task = asyncio.Task(life.inside_outer(), name="nessi-sub-agent")
         self._controls.add(life.control)
         try:
             await asyncio.shield(task)

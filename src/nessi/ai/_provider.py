@@ -188,7 +188,7 @@ async def _batches(request: Request, send: Send) -> AsyncGenerator[list[StreamEv
         return batches.join()
 
     outlet = Outlet(deliver)
-    task = asyncio.create_task(_send_alone(send, request, outlet))
+    task = asyncio.Task(_send_alone(send, request, outlet))
     task.add_done_callback(lambda _: batches.put_nowait(None))
     try:
         while (batch := await batches.get()) is not None:

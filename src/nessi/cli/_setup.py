@@ -57,7 +57,7 @@ def entered[T](manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
 
     async def enter() -> tuple[asyncio.Task[None], T]:
         value = asyncio.Future[T]()
-        task = asyncio.create_task(hold(value))
+        task = asyncio.Task(hold(value))
         outcomes: list[asyncio.Future[Any]] = [task, value]
         try:
             await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)

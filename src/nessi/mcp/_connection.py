@@ -46,7 +46,7 @@ class Connection:
         self._list_current = asyncio.Event()
         self._scope = anyio.CancelScope()
         # An empty context keeps the session out of the trace of whichever call happened to start it.
-        self.task = asyncio.create_task(self._hold(opener), name="nessi-mcp", context=contextvars.Context())
+        self.task = asyncio.Task(self._hold(opener), name="nessi-mcp", context=contextvars.Context())
 
     async def client(self) -> Client:
         await self._settled.wait()

@@ -85,7 +85,7 @@ class Gathered:
         event_loop = asyncio.get_running_loop()
         if event_loop not in self._waiting:
             self._waiting[event_loop] = {}
-            self._tasks.add(task := event_loop.create_task(self._send(query), name="nessi-mail"))
+            self._tasks.add(task := asyncio.Task(self._send(query), loop=event_loop, name="nessi-mail"))
             task.add_done_callback(self._tasks.discard)
         rows: asyncio.Future[list[Any]] = event_loop.create_future()
         self._waiting[event_loop][rows] = values
@@ -176,7 +176,7 @@ class _Poller:
         self._next = self._event_loop.call_later(seconds, self._start, context=contextvars.Context())
 
     def _start(self) -> None:
-        self._next = self._event_loop.create_task(self._tick(), name="nessi-mail")
+        self._next = asyncio.Task(self._tick(), loop=self._event_loop, name="nessi-mail")
 
     async def _tick(self) -> None:
         try:

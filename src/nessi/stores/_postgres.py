@@ -209,7 +209,7 @@ class Postgres(Database):
         await self._need_all_tables()
         with self._leases.holding(name, max_stall) as holder:
             length = self._folds.length_of(name)
-            taking = asyncio.create_task(self._take(name, holder, length))
+            taking = asyncio.Task(self._take(name, holder, length))
             try:
                 if not (taken := await asyncio.shield(taking)):
                     raise SessionBusy

@@ -74,9 +74,9 @@ class Run:
                 return self._failure(
                     f"The loop lost its worker or its store {_MAX_TRIES} times in a row.", "gave_up"
                 )
-            claim.callback(asyncio.create_task(_pause_on_shutdown(loop)).cancel)
+            claim.callback(asyncio.Task(_pause_on_shutdown(loop)).cancel)
             ended = asyncio.Event()
-            recording = asyncio.create_task(recorded(self.store, ended))
+            recording = asyncio.Task(recorded(self.store, ended))
             claim.callback(recording.cancel)
             end = await self._run(loop)
             ended.set()

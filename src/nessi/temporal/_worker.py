@@ -147,7 +147,7 @@ async def _every(seconds: float, chore: Callable[[], object]) -> AsyncIterator[N
                 logger.warning("A worker's %s failed: %s", chore.__name__, error)
             await asyncio.sleep(seconds)
 
-    task = asyncio.create_task(repeat())
+    task = asyncio.Task(repeat())
     try:
         yield
     finally:

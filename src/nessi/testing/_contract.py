@@ -151,7 +151,7 @@ async def a_running_loop_keeps_others_out(open_store: Opener) -> None:
 
     store = open_store(id)
     rival = open_store(id) if _shows_loops(open_store) else store
-    loop = asyncio.create_task(Agent(Scripted(answer)).run("One.", store=store).result())
+    loop = asyncio.Task(Agent(Scripted(answer)).run("One.", store=store).result())
     loop.add_done_callback(lambda _: asked.set())
     try:
         await asked.wait()

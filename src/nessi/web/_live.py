@@ -54,7 +54,7 @@ class Live:
         self._calls: dict[str, _Call] = {}
         self._asked: set[str] = set()
         self.started = asyncio.get_running_loop().create_future()
-        self.task = asyncio.create_task(work, name="nessi-web")
+        self.task = asyncio.Task(work, name="nessi-web")
         self.task.add_done_callback(self._end)
 
     @property
@@ -215,7 +215,7 @@ class Running(Live):
 
     def _give_up(self) -> None:
         self._patience = None
-        self._giving_up = asyncio.create_task(self._pause_if_waiting(is_late=True))
+        self._giving_up = asyncio.Task(self._pause_if_waiting(is_late=True))
 
     async def _was_answered_meanwhile(self) -> bool:
         """A worker that took an answer while this loop was pausing saw it run, and so has not resumed it."""

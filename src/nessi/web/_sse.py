@@ -65,7 +65,7 @@ async def _watch(conversation: Conversation, limit: int) -> AsyncIterator[bytes]
         history = await conversation.shown(await read(conversation.store, limit), running=running)
         return _frame("elsewhere" if running else _IDLE, history)
 
-    finding = asyncio.create_task(conversation.live())
+    finding = asyncio.Task(conversation.live())
     try:
         if not (await asyncio.wait([finding], timeout=_SILENT_SECONDS))[0]:  # its worker may have died
             yield await stored(running=True)
