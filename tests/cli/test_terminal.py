@@ -51,7 +51,7 @@ async def test_a_session_brings_back_the_conversation_and_the_typed_lines(cli):
     assert said(server.requests[1]) == ["Remember", "Noted", "Remember more"]
 
 
-@pytest.mark.skipif("libedit" in readline.__doc__, reason="needs a Python built with GNU readline")
+@pytest.mark.skipif(readline.backend != "readline", reason="needs a Python built with GNU readline")
 async def test_pasted_lines_make_one_message(cli):
     async with Server(chat("Fine")) as server:
         screen = await cli.terminal(*cli.chat(server))

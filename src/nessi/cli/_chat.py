@@ -159,7 +159,7 @@ def _set_up_readline(earlier: Sequence[str]) -> None:
     with suppress(ImportError):  # Windows' console edits lines by itself
         import readline
 
-        if "libedit" not in (readline.__doc__ or ""):
+        if readline.backend == "readline":
             readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines make one message
         for text in earlier:
             if text.isprintable():
