@@ -218,6 +218,27 @@ def test_ctrl_c_cancels(way):
         assert process.communicate(timeout=60) == ("cancelled\nFine\n", "")
 
 
+@pytest.mark.parametrize("moment", ["call", "return"])
+def test_ctrl_c_while_the_work_is_handed_to_the_loop_thread_leaves_nothing_running(moment):
+    running = threading.Event()
+
+    async def slow():
+        running.set()
+        await asyncio.sleep(60)
+
+    def interrupt(frame, event, _):
+        if event == moment and frame.f_code.co_name == "call_soon_threadsafe":
+            assert moment == "call" or running.wait(60)
+            raise KeyboardInterrupt  # which also ends the profiling
+
+    store = nessi.MemoryStore()
+    loop = agent_of(call("slow"), tools=[slow]).run("Hi", store=store)
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        nessi.wait(loop)
+    assert nessi.wait(agent_of("Fine").run("Again", store=store)).text == "Fine"
+
+
 def test_what_arrived_is_stored_when_the_program_ends_right_after_a_break():
     store = nessi.MemoryStore()
 

@@ -90,11 +90,16 @@ def wait[T](awaitable: Awaitable[T]) -> T:
         tasks.append(loop.create_task(run()))
         tasks[0].add_done_callback(outcome.set_result)
 
-    loop.call_soon_threadsafe(start)
+    def cancel() -> None:
+        if not tasks:  # the interrupt came before `start` was handed over
+            start()
+        tasks[0].cancel()
+
     try:
+        loop.call_soon_threadsafe(start)  # the work can be running before this returns
         task = outcome.result()
     except BaseException:
-        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        loop.call_soon_threadsafe(cancel)
         outcome.result()
         raise
     if exits:
