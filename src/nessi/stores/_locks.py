@@ -8,8 +8,8 @@ import hashlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import lru_cache
+from typing import Self
 
 if sys.platform == "win32":
     import msvcrt
@@ -25,6 +25,14 @@ class _LockFile:
     def __init__(self, path: str) -> None:
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         self.held: set[int] = set()
+        self._path = path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self.held:
+            os.close(_files.pop(self._path).descriptor)
 
     def attempt(self, place: int, *commands: int) -> bool:
         os.lseek(self.descriptor, place, os.SEEK_SET)
@@ -42,7 +50,7 @@ _guard = threading.RLock()
 
 def take(path: str, name: str) -> bool:
     place = _place_of(name)
-    with _opened(path) as file:
+    with _guard, _opened(path) as file:
         if taken := place not in file.held and file.attempt(place, _TAKE):
             file.held.add(place)
         return taken
@@ -50,7 +58,7 @@ def take(path: str, name: str) -> bool:
 
 def drop(path: str, name: str) -> None:
     place = _place_of(name)
-    with _opened(path) as file:
+    with _guard, _opened(path) as file:
         file.held.discard(place)
         file.attempt(place, _DROP)
 
@@ -59,24 +67,18 @@ def is_taken(path: str, name: str) -> bool:
     if not os.path.exists(path):
         return False
     place = _place_of(name)
-    with _opened(path) as file:
+    with _guard, _opened(path) as file:
         return place in file.held or not file.attempt(place, *_TEST)
 
 
+@lru_cache(maxsize=1024)
 def _place_of(name: str) -> int:
     """Below a terabyte, since a file system refuses to seek past its largest file."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:5])
 
 
-@contextmanager
-def _opened(path: str) -> Iterator[_LockFile]:
-    with _guard:
-        file = _files.get(path) or _files.setdefault(path, _LockFile(path))
-        try:
-            yield file
-        finally:
-            if not file.held:
-                os.close(_files.pop(path).descriptor)
+def _opened(path: str) -> _LockFile:
+    return _files.get(path) or _files.setdefault(path, _LockFile(path))
 
 
 def _forget_in_child() -> None:

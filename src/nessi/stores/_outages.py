@@ -24,6 +24,8 @@ class Statement:
     idempotent: bool = True
     is_own: bool = True
     """False for an application's, which may do anything."""
+    is_short: bool = False
+    """It is our own and idempotent, and its values and rows are small."""
     times_sent: int = 0
 
 

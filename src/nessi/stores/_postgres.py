@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _HEAD_START = 2  # seconds after an outage in which holders renew, before anyone takes their place
 _CANCEL_SECONDS = 2
 
-_SMALL = 32 * 1024  # large values are slow in an array
+_SMALL = 32 * 1024  # larger values are slow in an array, and do not leave in one write
 
 
 class Postgres(Database):
@@ -133,6 +133,7 @@ class Postgres(Database):
             append = Statement(sql.APPEND, (*values, change.was_waiting))
         else:
             append = Statement(sql.APPEND_AND_INDEX, (*values, _joined(change.pending)))
+        append.is_short = sum(map(len, bodies)) < _SMALL
         if rows := await self._send(append):
             return int(rows[0][0])
         if append.times_sent == 1:
@@ -209,16 +210,18 @@ class Postgres(Database):
         await self._need_all_tables()
         with self._leases.holding(name, max_stall) as holder:
             length = self._folds.length_of(name)
-            taking = asyncio.Task(self._take(name, holder, length))
+            event_loop = asyncio.get_running_loop()
+            taking = asyncio.Task(self._take(name, holder, length), loop=event_loop, eager_start=True)
             try:
-                if not (taken := await asyncio.shield(taking)):
-                    raise SessionBusy
+                await asyncio.wait([taking])  # which does not cancel it
             except asyncio.CancelledError:
                 with suppress(StoreError, TimeoutError):  # the statement runs on, and would leave a claim
                     async with asyncio.timeout(_CANCEL_SECONDS):
                         await taking
                         await self._release(name, holder)
                 raise
+            if not (taken := taking.result()):
+                raise SessionBusy
             try:
                 yield Claim(holder, length, taken[0][0])
             finally:
@@ -226,7 +229,7 @@ class Postgres(Database):
 
     async def _take(self, name: str, holder: str, length: int) -> list[tuple[bytes | None]]:
         claim = (name, holder, self._lease, self._leases.owner)
-        if taken := await self._query(sql.CLAIM, *claim, False, length):
+        if taken := await self._send(Statement(sql.CLAIM, (*claim, False, length), is_short=True)):
             return taken
         # A lease that lapsed in an outage may belong to a live loop, with a result that waits to be written.
         await asyncio.sleep(max(0, self._link.failed_at + _HEAD_START - time.monotonic()))
@@ -234,7 +237,8 @@ class Postgres(Database):
 
     async def _release(self, name: str, holder: str) -> None:
         """It waits no longer than a lease, since the claim has lapsed by then."""
-        await self._link.send(Statement(sql.RELEASE, (name, holder)), min(self._lease, self._timeout))
+        release = Statement(sql.RELEASE, (name, holder), is_short=True)
+        await self._link.send(release, min(self._lease, self._timeout))
 
     async def _query(self, text: str, *values: object) -> list[Any]:
         return await self._send(Statement(text, values))

@@ -8,10 +8,12 @@ import asyncio
 import math
 import os
 import re
+import select
+import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Coroutine, Hashable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,11 +22,13 @@ from psycopg import abc
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.errors import ReadOnlySqlTransaction, error_from_result
 from psycopg.pq import ExecStatus, Format, TransactionStatus
+from psycopg.pq.abc import PGresult
 from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool, PoolClosed
 
 from .. import StoreError
 from ._conninfo import URL_FORM, Address
+from ._exchange import Exchange
 from ._outages import Statement, TryAgain, outlast
 from ._workers import Workers
 
@@ -37,6 +41,7 @@ _DEFAULTS = {
 }
 _CONNECT_SECONDS = 10
 _FIRST_CONTACT_SECONDS = 3
+_TLS_MILLISECONDS = 50  # between two looks, since TLS can hold bytes that the socket no longer shows
 # libpq gives no SQLSTATE for a connection that failed.
 _NOT_NOW = re.compile(
     r"the database system is|not currently accepting|too many|connection slots|no more connections|read-only|standby"
@@ -50,7 +55,7 @@ class Link(ABC):
         self.subject = f"The Postgres database ({label})"
         self.failed_at = -math.inf
 
-    async def send(self, statement: Statement, seconds: float) -> list[Any]:
+    def send(self, statement: Statement, seconds: float) -> Coroutine[Any, Any, list[Any]]:
         async def attempt(limit: float) -> list[Any]:
             try:
                 return await self._attempt(statement, limit)
@@ -62,10 +67,10 @@ class Link(ABC):
                     ) from None
                 raise
 
-        return await outlast(attempt, seconds, self.subject)
+        return outlast(attempt, seconds, self.subject)
 
     @abstractmethod
-    async def _attempt(self, statement: Statement, limit: float) -> list[Any]: ...
+    def _attempt(self, statement: Statement, limit: float) -> Awaitable[list[Any]]: ...
 
     @abstractmethod
     def send_from_thread(self, statement: Statement, seconds: float) -> None: ...
@@ -84,8 +89,11 @@ class _Own(Link):
         self._workers = Workers(connect, size)
         self._spare = Workers(connect, 1)  # so that renewals do not queue behind other work
 
-    async def _attempt(self, statement: Statement, limit: float) -> list[Any]:
-        return await self._workers.run(partial(_execute, statement), limit)
+    def _attempt(self, statement: Statement, limit: float) -> Awaitable[list[Any]]:
+        if statement.is_short and sys.platform != "win32":  # whose event loop cannot watch a descriptor
+            short = _Short(statement)
+            return self._workers.run(short.finish, limit, exchange=short)
+        return self._workers.run(partial(_execute, statement), limit)
 
     def send_from_thread(self, statement: Statement, seconds: float) -> None:
         async def send() -> None:
@@ -140,29 +148,74 @@ class _Connection(psycopg.Connection[Any]):
     def _converter(self) -> abc.Transformer:
         return Transformer(self)
 
-    def rows(self, sql: str, values: Sequence[object]) -> list[Any]:
-        """Waits inside libpq, at half the cost of a cursor, which waits in Python so that it can be interrupted."""
-        converter = self._converter
+    def arguments(self, statement: Statement) -> tuple[Any, ...]:
+        """For a call of libpq itself, which takes half the CPU of a cursor."""
+        converter, values = self._converter, statement.values
         dumped = converter.dump_sequence(values, [PyFormat.AUTO] * len(values))
-        result = self.pgconn.exec_params(
-            sql.encode(), dumped, converter.types, converter.formats, Format.BINARY
-        )
+        return statement.sql.encode(), dumped, converter.types, converter.formats, Format.BINARY
+
+    def rows(self, result: PGresult) -> list[Any]:
         if result.status not in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
             raise error_from_result(result)
-        converter.set_pgresult(result)
+        _check_is_primary(self)
+        self._converter.set_pgresult(result)
         try:
-            return converter.load_rows(0, result.ntuples, tuple)
+            return self._converter.load_rows(0, result.ntuples, tuple)
         finally:
-            converter.set_pgresult(None)
+            self._converter.set_pgresult(None)
+
+
+class _Short(Exchange[_Connection]):
+    _is_sent = _is_over = _is_writing = False
+    _result: PGresult | None = None
+    _failure: psycopg.Error | None = None
+
+    def __init__(self, statement: Statement) -> None:
+        self._statement = statement
+
+    def send(self, connection: _Connection) -> None:
+        with suppress(Exception):  # the thread meets it again, and reports it
+            arguments = connection.arguments(self._statement)
+            self._statement.times_sent += 1
+            connection.pgconn.send_query_params(*arguments)
+            self._is_sent = True
+            if not connection.pgconn.flush():
+                self.descriptor = os.dup(connection.pgconn.socket)
+
+    def is_answered(self, connection: _Connection) -> bool:
+        pgconn = connection.pgconn
+        try:
+            if not self._is_over:
+                pgconn.consume_input()
+                self._is_writing = bool(pgconn.flush())
+            while not (self._is_over or pgconn.is_busy()):
+                result = pgconn.get_result()
+                self._result, self._is_over = result or self._result, not result  # a failed commit comes last
+        except psycopg.Error as error:
+            self._failure, self._is_over = error, True
+        return self._is_over
+
+    def finish(self, connection: _Connection) -> list[Any]:
+        """Does what is left, which may be everything."""
+        if not self._is_sent:
+            return _execute(self._statement, connection)
+        try:
+            while not self.is_answered(connection):  # get_result would wait too, but with the GIL held
+                poll = select.poll()
+                poll.register(connection.pgconn.socket, select.POLLIN | select.POLLOUT * self._is_writing)
+                poll.poll(_TLS_MILLISECONDS)
+            if self._failure or not self._result:
+                raise self._failure or psycopg.OperationalError("the server gave no result")
+            return connection.rows(self._result)
+        except psycopg.Error as error:
+            raise _translated(error, self._statement, connection) from error
 
 
 def _execute(statement: Statement, connection: _Connection) -> list[Any]:
-    with _translated(statement, connection):
+    try:
         if statement.is_own and statement.idempotent:
             statement.times_sent += 1
-            rows = connection.rows(statement.sql, statement.values)
-            _check_is_primary(connection)
-            return rows
+            return connection.rows(connection.pgconn.exec_params(*connection.arguments(statement)))
         if not statement.idempotent:  # find a dead connection while another can still be taken
             connection.execute(b"", prepare=False)
             _check_is_primary(connection)
@@ -170,6 +223,8 @@ def _execute(statement: Statement, connection: _Connection) -> list[Any]:
         cursor = connection.execute(statement.sql.encode(), statement.values, prepare=False, binary=True)
         _check_outcome(statement, connection, cursor.statusmessage)
         return cursor.fetchall() if cursor.rownumber is not None else []
+    except psycopg.Error as error:
+        raise _translated(error, statement, connection) from error
 
 
 class _Borrowed(Link):
@@ -194,7 +249,7 @@ class _Borrowed(Link):
         was_autocommit = connection.autocommit
         await connection.set_autocommit(True)
         try:
-            with _translated(statement, connection):
+            try:
                 cursor = psycopg.AsyncRawCursor(connection, row_factory=tuple_row)
                 if not statement.idempotent:
                     await cursor.execute(b"", prepare=False)
@@ -203,6 +258,8 @@ class _Borrowed(Link):
                 await cursor.execute(statement.sql.encode(), statement.values, prepare=False, binary=True)
                 _check_outcome(statement, connection, cursor.statusmessage)
                 return await cursor.fetchall() if cursor.rownumber is not None else []
+            except psycopg.Error as error:
+                raise _translated(error, statement, connection) from error
         except TryAgain:
             await connection.close()  # which has the pool replace it
             raise
@@ -215,21 +272,17 @@ class _Borrowed(Link):
             asyncio.run_coroutine_threadsafe(self.send(statement, seconds), self._event_loop).result(seconds)
 
 
-@contextmanager
-def _translated(statement: Statement, connection: psycopg.BaseConnection[Any]) -> Iterator[None]:
+def _translated(
+    error: psycopg.Error, statement: Statement, connection: psycopg.BaseConnection[Any]
+) -> Exception:
     """Tell a failure of the server from a failure of the statement."""
-    try:
-        yield
-    except psycopg.Error as error:
-        is_over_a_limit = (error.sqlstate or "").startswith("54")
-        may_pass = (
-            isinstance(error, psycopg.OperationalError | ReadOnlySqlTransaction) and not is_over_a_limit
-        )
-        if connection.closed or (may_pass and (statement.idempotent or not statement.times_sent)):
-            raise TryAgain(_cause(error)) from error
-        if isinstance(error, ReadOnlySqlTransaction):  # a new connection may reach the new primary
-            connection.pgconn.finish()
-        raise StoreError(f"The SQL statement failed: {_cause(error)}") from error
+    is_over_a_limit = (error.sqlstate or "").startswith("54")
+    may_pass = isinstance(error, psycopg.OperationalError | ReadOnlySqlTransaction) and not is_over_a_limit
+    if connection.closed or (may_pass and (statement.idempotent or not statement.times_sent)):
+        return TryAgain(_cause(error))
+    if isinstance(error, ReadOnlySqlTransaction):  # a new connection may reach the new primary
+        connection.pgconn.finish()
+    return StoreError(f"The SQL statement failed: {_cause(error)}")
 
 
 def _check_outcome(statement: Statement, connection: psycopg.BaseConnection[Any], tag: str | None) -> None:

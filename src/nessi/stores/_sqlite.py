@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Collection, Hashable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -191,8 +191,8 @@ class SQLite(Database):
             lambda connection: [] if connection.is_format_1 else connection.execute(text, values).fetchall()
         )
 
-    async def _rows(self, text: str, *values: object) -> list[Any]:
-        return await self._run(lambda connection: connection.execute(text, values).fetchall())
+    def _rows(self, text: str, *values: object) -> Awaitable[list[Any]]:
+        return self._run(lambda connection: connection.execute(text, values).fetchall())
 
     async def _write(self, text: str, *values: object) -> None:
         await self._run(lambda connection: connection.execute(text, values).rowcount, writes=True)
@@ -227,7 +227,7 @@ class SQLite(Database):
         except OSError as error:
             raise self._failure(error) from error
 
-    async def _run[T](self, work: Callable[[Connection], T], *, writes: bool = False) -> T:
+    def _run[T](self, work: Callable[[Connection], T], *, writes: bool = False) -> Awaitable[T]:
         async def attempt(limit: float) -> T:
             try:
                 return await self._workers.run(work, limit, writes=writes)
@@ -236,7 +236,7 @@ class SQLite(Database):
                     raise TryAgain("another connection has kept it locked") from error
                 raise self._failure(error) from error
 
-        return await outlast(attempt, self._timeout, f"The SQLite file {self._path}")
+        return outlast(attempt, self._timeout, f"The SQLite file {self._path}")
 
     def _failure(self, error: Exception) -> StoreError:
         cause = str(error)
