@@ -37,7 +37,10 @@ class View:
         new = conversation.messages[self.offset + len(self._history) :]
         if self._max_result_chars or conversation.has_reworded_results:
             new = [self._shorten(each) if type(each) is ToolResultMessage else each for each in new]
-        self._history += new
+        if self._history:
+            self._history += new
+        else:
+            self._history = new
         if has_changed and self._left_out:
             self._leave_out()
         return self._history.copy()

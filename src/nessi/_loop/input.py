@@ -18,8 +18,8 @@ def checked_input(input: Input) -> UserMessage:
     """The message that `agent.run(input)` would store."""
     content = input.content if isinstance(input, UserMessage) else input
     parts: list[Text | File] = []
-    for part in content if isinstance(content, list | tuple) else [content]:
-        if not isinstance(part, str | Text | File):
+    for part in content if isinstance(content, (list, tuple)) else [content]:
+        if not isinstance(part, (str, Text, File)):
             raise TypeError(f"Input is made of strings and nessi.File objects, not {type(part).__name__}.")
         parts.append(
             part if isinstance(part, File) else Text(scrub(part if isinstance(part, str) else part.text))

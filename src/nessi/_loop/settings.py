@@ -213,7 +213,7 @@ def _check_output(output: object, check: object, retries: object) -> None:
 
 
 def _check_tool_choice(agent: Settings, choice: object) -> None:
-    if not isinstance(choice, str | None):
+    if not (choice is None or isinstance(choice, str)):
         raise TypeError('tool_choice is "auto", "required", "none" or the name of a tool.')
     if choice not in (None, "auto", "required", "none") and agent.fixed_tools and not agent.team:
         names = [*(spec.name for spec in agent.fixed_tools.specs), SUBMIT]
@@ -227,7 +227,7 @@ def checked_options(agent: Settings, given: Mapping[str, Any]) -> LoopOptions:
     refuse_unknown("A loop", given, LoopOptions.__optional_keys__ - {"output_name"})
     options = cast(LoopOptions, given)
     store, loop_id = options.get("store"), options.get("loop_id")
-    if not isinstance(store, Store | None):
+    if not (store is None or isinstance(store, Store)):
         raise TypeError(
             f"store= takes one conversation, such as db.session(id), not a {type(store).__name__}."
         )

@@ -48,14 +48,16 @@ class BodyEncoder:
             self._head = provider._last_head = known if head == known else head
             self._options = options
         history = request.messages if type(request.messages) is list else list(request.messages)
-        if history[: len(self._settled)] != self._settled:  # quick, since a list compares identities first
+        self._settled += history[len(self._settled) :]
+        if self._settled != history:  # quick, since a list compares identities first
             self._start_again()
+            self._settled = history.copy()
         try:
             last = self._add_finished(self._repairer.advance(history, request.new_from))
         except BaseException:
             self._start_again()
             raise
-        self._settled += history[len(self._settled) : self._repairer.settled]
+        del self._settled[self._repairer.settled :]
         end = self._filling, memoryview(encode(provider.messages(last)))[1:], b"}"
         return [self._head, *self._pieces, b"".join(end)] if self._pieces else [b"".join((self._head, *end))]
 
