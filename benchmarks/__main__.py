@@ -73,6 +73,7 @@ def _report(case: Case, entries: dict[str, Samples]) -> None:
     width = max(map(len, entries))
     for label, samples in entries.items():
         each = " ".join(number(case.scaled(sample["cpu"])) for sample in samples)
+        each += "   (on a slowed core)" * samples.is_disturbed
         print(f"  {label:{width}}{number(case.scaled(samples.median())):>8}   {each}", flush=True)
     for label, theirs in entries.items():
         if _AT in label:

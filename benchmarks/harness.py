@@ -14,6 +14,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from . import cores
 from .mock import ROOT, Mock
 from .workloads import Workload
 
@@ -38,7 +39,10 @@ _VARIABLES = {
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
 _SECONDS_PER_ENTRY = 4
-"""Times the rounds: an entry that has taken as long gets no further sample."""
+"""Times the rounds: an entry that has taken as long gets no further sample, unless it has only disturbed ones."""
+_PATIENCE = 4
+"""Times that: then it gets none at all."""
+_WATCHES = 50  # the cores at the start, so many times as long as a worker repeats its loop
 
 
 class Entry(NamedTuple):
@@ -56,6 +60,9 @@ class Entry(NamedTuple):
 
 
 class Samples(list[dict[str, float]]):
+    is_disturbed = False
+    """No sample had a core at full speed."""
+
     def median(self, figure: str = "cpu") -> float:
         return median(sample[figure] for sample in self)
 
@@ -75,6 +82,8 @@ class Harness(ExitStack):
     def __init__(self, mock: Mock, venvs: Path | None, seconds: float = 0.6) -> None:
         super().__init__()
         self._mock, self._venvs, self._seconds = mock, venvs, seconds
+        self._full_speed = cores.wait_for(0, _WATCHES * seconds)
+        """The best reading of any core in this run."""
 
     def install(self, entries: Collection[Entry]) -> None:
         uv = [sys.executable, "-m", "uv", "--quiet"]
@@ -126,6 +135,7 @@ class Harness(ExitStack):
                 "folder": folder,
                 "postgres": self.postgres.new_database() if entry.needs == "postgres" else "",
                 "seconds": self._seconds,
+                "full_speed": self._full_speed,
                 "started": time.monotonic(),
             }
             source = {"PYTHONPATH": str(entry.checkout / "src")} if entry.is_nessi else {}
@@ -134,15 +144,30 @@ class Harness(ExitStack):
         return json.loads(done.stdout.splitlines()[-1])
 
     def compare(self, entries: dict[str, Entry], rounds: int) -> dict[str, Samples]:
-        """Every other round runs backwards, so that a drift in the machine's speed favours nobody."""
-        samples = {label: Samples() for label in entries}
+        """Every other round runs backwards, so that a drift in the machine's speed favours nobody.
+
+        A sample on a slowed core is taken again in a further round.
+        """
+        taken: dict[str, list[dict[str, float]]] = {label: [] for label in entries}
         spent, order = dict.fromkeys(entries, 0.0), list(entries)
         is_cold = any(entry.workload.method == "cold" for entry in entries.values())
-        for _ in range(2 * rounds - 1 if is_cold else rounds):  # a cold sample is a single reading
-            for label in order:
-                if spent[label] < _SECONDS_PER_ENTRY * rounds:
-                    started = time.monotonic()
-                    samples[label].append(self.sample(entries[label]))
-                    spent[label] += time.monotonic() - started
+        wanted = 2 * rounds - 1 if is_cold else rounds  # a cold sample is a single reading
+
+        def needs_more(label: str) -> bool:
+            good = len(cores.undisturbed(taken[label], self._full_speed))
+            return good < wanted and spent[label] < _SECONDS_PER_ENTRY * rounds * (1 if good else _PATIENCE)
+
+        while due := list(filter(needs_more, order)):
+            for label in due:
+                started = time.monotonic()
+                taken[label].append(self.sample(entries[label]))
+                spent[label] += time.monotonic() - started
+                self._full_speed = min(self._full_speed, taken[label][-1]["core"])
             order.reverse()
+        return {label: self._kept(samples) for label, samples in taken.items()}
+
+    def _kept(self, taken: list[dict[str, float]]) -> Samples:
+        good = cores.undisturbed(taken, self._full_speed)
+        samples = Samples(good or cores.least_disturbed(taken))
+        samples.is_disturbed = not good
         return samples

@@ -33,6 +33,14 @@ def provenance(suite: str, results: Results, rounds: int, load: float, harness: 
         versions += [f"SQLite {sqlite3.sqlite_version}", f"PostgreSQL {server}"]
     sizes = [len(samples) for entries in results.values() for samples in entries.values()]
     counts = " to ".join(map(str, sorted({min(sizes), max(sizes)})))
+    disturbed = [
+        f"{label} on `{name}`"
+        for name, entries in results.items()
+        for label, samples in entries.items()
+        if samples.is_disturbed
+    ]
+    if disturbed:
+        counts += f". Too high, since they had only a slowed core: {', '.join(disturbed)}"
     commit = _output("git", "describe", "--always") or "an unknown commit"
     return (
         f"Measured on {date.today()} by `python -m benchmarks {suite} --rounds {rounds}`, on {_hardware()}, "

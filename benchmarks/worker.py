@@ -12,11 +12,13 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 
+from . import cores
 from .workloads import Script, Setup, Workload, exchanges, make_tool, prose
 
 Figures = dict[str, float]
 _MOST_REPEATS = 15
 _WINDOW = 50
+_WAITS = 10  # for a core at full speed, so many times as long as the repeats take
 
 
 def memory(field: str) -> int:
@@ -76,11 +78,14 @@ class Bench:
         return runner
 
     async def median(self, measure: Callable[[], Awaitable[Figures]]) -> Figures:
-        """The repeat with the median CPU."""
-        deadline = time.monotonic() + self.job["seconds"]
-        repeats = [await measure()]
-        while len(repeats) < _MOST_REPEATS and time.monotonic() < deadline:
-            repeats.append(await measure())
+        """The repeat with the median CPU, of those that had the fastest core from start to end."""
+        cores.wait_for(self.job["full_speed"], _WAITS * self.job["seconds"])
+        deadline, repeats = time.monotonic() + self.job["seconds"], []
+        while not repeats or (len(repeats) < _MOST_REPEATS and time.monotonic() < deadline):
+            before = cores.wait_for(self.job["full_speed"], 0)
+            repeats.append(figures := await measure())
+            figures["core"] = max(before, cores.reading())
+        repeats = cores.least_disturbed(repeats)
         return sorted(repeats, key=lambda each: each["cpu"])[(len(repeats) - 1) // 2]
 
 
@@ -103,7 +108,8 @@ async def paired(bench: Bench) -> Figures:
 
     for _ in range(3):
         await bench.median(measure)
-    return {name: sorted(each[name] for each in pairs)[len(pairs) // 2] for name in pairs[0]}
+    kept = cores.least_disturbed(pairs)
+    return {name: sorted(each[name] for each in kept)[len(kept) // 2] for name in kept[0]}
 
 
 async def cold(bench: Bench) -> Figures:
@@ -174,7 +180,8 @@ async def reopened(bench: Bench) -> Figures:
 
 async def _main(job: dict) -> None:
     bench = Bench(job)
-    print(json.dumps(await globals()[bench.workload.method](bench)), flush=True)
+    figures = await globals()[bench.workload.method](bench)
+    print(json.dumps({"core": cores.reading()} | figures), flush=True)
     os._exit(0)  # shutting down is not measured, so no runner has to
 
 

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 from xml.etree import ElementTree
 
 import pytest
@@ -96,6 +97,32 @@ def test_another_checkout_brings_its_own_nessi(harness, tmp_path):
     (tmp_path / "src" / "nessi" / "__init__.py").write_text("raise ImportError('the other one')")
     with pytest.raises(WorkerFailed, match="the other one"):
         harness.sample(Entry("nessi", Workload(), checkout=tmp_path))
+
+
+def compared(samples):
+    """Each entry's samples are given, as CPU and the slowness of the core. Its last one repeats."""
+
+    class Given(Harness):
+        def sample(self, entry):
+            time.sleep(0.001)
+            left = samples[entry.runner]
+            cpu, slowness = left.pop(0) if len(left) > 1 else left[0]
+            return {"cpu": cpu, "core": slowness * 1e-9}
+
+    return Given(None, None, seconds=0).compare({name: Entry(name, Workload()) for name in samples}, 3)
+
+
+def test_a_sample_on_a_slowed_core_is_taken_again_whoever_it_favours():
+    found = compared({"ours": [(2, 2), (9, 1), (8, 1.1), (7, 1)], "peer": [(40, 2), (41, 2), (20, 1)]})
+    assert [[each["cpu"] for each in samples] for samples in found.values()] == [[9, 8, 7], [20, 20, 20]]
+    assert not any(samples.is_disturbed for samples in found.values())
+
+
+def test_an_entry_that_had_only_a_slowed_core_is_named(monkeypatch, harness):
+    monkeypatch.setattr("benchmarks.harness._SECONDS_PER_ENTRY", 0.01)
+    found = compared({"ours": [(2, 1)], "peer": [(40, 2)]})
+    assert found["peer"].median() == 40
+    assert "slowed core: peer on `history`." in page.provenance("peers", {"history": found}, 3, 1, harness)
 
 
 def test_heavy_imports_are_noticed(harness):
