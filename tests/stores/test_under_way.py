@@ -1,7 +1,9 @@
 """A Postgres statement is under way, and its caller is blocked, cancelled, kept waiting or forked."""
 
 import asyncio
+import gc
 import os
+import weakref
 from contextlib import contextmanager
 
 import psycopg
@@ -9,10 +11,11 @@ import pytest
 
 import nessi
 from nessi.stores import Postgres
+from nessi.testing import Scripted
 from tests.stores.support import chat, notes, python, sql, until
 
 pytestmark = pytest.mark.postgres
-WAITING = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+BACKENDS = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND "
 
 
 @pytest.fixture
@@ -43,7 +46,7 @@ def locked(place):
 
 
 async def waits(place):
-    await until(lambda: asyncio.to_thread(sql, place, WAITING))
+    await until(lambda: asyncio.to_thread(sql, place, BACKENDS + "wait_event_type = 'Lock'"))
 
 
 async def test_an_event_loop_that_blocks_does_not_keep_the_only_connection(place):
@@ -114,14 +117,43 @@ async def test_a_commit_that_fails_after_its_rows_were_sent_is_an_error(db, plac
     assert await texts(store) == ["first"]
 
 
-async def test_a_claim_that_brings_a_large_last_record_arrives_whole(place):
-    async with Postgres(place, timeout=20) as db:
-        large = "é" * 2_000_000
-        await nessi.Agent(nessi.testing.Scripted(f'{{"value": "{large}"}}'), output=str).run(
-            "Hi", store=db.session("a")
-        )
-        assert len(nessi.to_json((await db.session("a").load(0))[-1])) > len(large)
-        assert (await chat(db.session("a"))).text == "Hello"
+async def test_an_event_loop_that_blocks_while_it_claims_holds_no_lock(place):
+    async with Postgres(place, timeout=20, cache_bytes=2**30) as db:
+        large, store = "é" * 5_000_000, db.session("a")
+        await nessi.Agent(Scripted(f'{{"value": "{large}"}}'), output=str).run("Hi", store=store)
+        assert len(nessi.to_json((await store.load(0))[-1])) > len(large)
+        entering = asyncio.create_task((claim := store.claim()).__aenter__())
+        await asyncio.sleep(0)
+        while not sql(place, "SELECT FROM nessi_sessions WHERE holder IS NOT NULL"):
+            assert not sql(place, BACKENDS + "wait_event = 'ClientWrite'")
+        await entering
+        await claim.__aexit__(None, None, None)
+        assert (await chat(store)).text == "Hello"
+
+
+async def test_one_connection_keeps_the_order_even_of_callers_that_have_left(place):
+    async with Postgres(place, connections=1) as db:
+        store = db.session("a")
+        await store.append(notes("first"), 0)
+        for length in range(1, 61, 3):
+            large = await under_way(store, "large" * 10_000, length)
+            large.cancel()
+            await asyncio.wait([large])
+            await asyncio.gather(*(store.append(notes("small"), length + step) for step in (1, 2)))
+        for length in range(61, 121, 3):
+            await asyncio.gather(*(store.append(notes("small"), length + step) for step in range(3)))
+        assert len(await texts(store)) == 121
+
+
+def test_a_closed_event_loop_is_not_kept(place):
+    async def use():
+        async with Postgres(place) as db:
+            await db.session("a").append(notes("first"), 0)
+        return weakref.ref(asyncio.get_running_loop())
+
+    event_loop = asyncio.run(use())
+    gc.collect()
+    assert event_loop() is None
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in Linux's /proc")

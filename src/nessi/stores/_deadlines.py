@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import threading
+import weakref
 from typing import Any
 
 _SLACK_SECONDS = 0.1  # so that a crowd which waits out an outage is not looked through once for each of them
@@ -39,7 +40,8 @@ class Deadlines(dict[asyncio.Future[Any], float]):
 
 
 def deadlines_of(event_loop: asyncio.AbstractEventLoop) -> Deadlines:
-    known: Deadlines | None = getattr(_of_thread, "deadlines", None)
+    known: Deadlines | None = _of_thread.deadlines() if hasattr(_of_thread, "deadlines") else None
     if known is None or known.event_loop is not event_loop:
-        known = _of_thread.deadlines = Deadlines(event_loop)
+        known = Deadlines(event_loop)
+        _of_thread.deadlines = weakref.ref(known)  # its timer keeps it, until the event loop closes
     return known

@@ -190,14 +190,15 @@ SELECT true FROM nessi_sessions WHERE id = $1 AND holder IS DISTINCT FROM $2
 """
 # A process may replace its own earlier token, which an outage kept it from giving up.
 # If the log is $6 long, its last record comes too. The subquery sees the tables as they were before any wait for
-# the row, so it gives nothing if the log has changed since then.
+# the row, so it gives nothing if the log has changed since then. A large record is left out, since the row stays
+# locked until the client has read it.
 CLAIM = """
 INSERT INTO nessi_sessions AS s (id, holder, held_until) VALUES ($1, $2, now() + make_interval(secs => $3))
 ON CONFLICT (id) DO UPDATE SET holder = excluded.holder, held_until = excluded.held_until
 WHERE s.holder IS NULL OR ($5 AND s.held_until < now()) OR s.holder BETWEEN $4 AND excluded.holder
 RETURNING (
     SELECT convert_to(body, 'UTF8') FROM nessi_records, nessi_sessions seen
-    WHERE s.length = $6::bigint AND session = $1 AND position = $6 - 1
+    WHERE s.length = $6::bigint AND session = $1 AND position = $6 - 1 AND octet_length(body) < 4000
         AND seen.id = $1 AND seen.updated_at = s.updated_at
 )
 """

@@ -35,7 +35,7 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-class _Job(Struct):
+class _Job(Struct, eq=False):
     work: Callable[[Any], object]
     writes: bool
     future: asyncio.Future[Any]
@@ -61,6 +61,7 @@ class Workers[C: _Closable]:
         self._lock = threading.RLock()  # `stop` can be called by the garbage collector
         self._jobs = SimpleQueue[_Job | Worker | None]()
         """A thread in it is a call for that one to take over its exchange. None ends a thread."""
+        self._unstarted: set[_Job] = set()
         self._threads: list[Worker] = []
         self._callers = 0
         self._all_busy_at = self._grows_from = 0.0
@@ -84,9 +85,10 @@ class Workers[C: _Closable]:
                     self._threads.append(Worker(self))
             self._callers += 1
             deadlines.add(future, seconds)
-            if exchange and self._callers <= count:  # so it passes nobody who waits
+            if exchange and not self._unstarted:  # so it passes none
                 lender = self._begin(job, exchange)
             if not lender:
+                self._unstarted.add(job)
                 self._jobs.put(job)  # last, or the thread wakes only to wait for the GIL
         try:
             if lender and exchange and not exchange.watch(loop, partial(lender.collect, job, exchange)):
@@ -129,11 +131,13 @@ class Workers[C: _Closable]:
             return retires
 
     def _pass_on(self, thread: Worker, jobs: list[_Job]) -> bool:
+        """False if there is nobody else to do them."""
         with self._lock:
-            if is_serving := thread in self._threads:
+            if has_others := thread in self._threads and len(self._threads) > 1:
+                self._unstarted.update(jobs)
                 for job in jobs:
                     self._jobs.put(job)
-            return is_serving
+            return has_others
 
     def _hand_over(self, thread: Worker, jobs: list[_Job]) -> bool:
         """A thread that gets no connection leaves its work to those that have one, and retires."""
@@ -242,6 +246,7 @@ class Worker:
                 self._finish_begun()
         elif begun := called._begun:
             called.call_to_finish(begun)
+            time.sleep(0.001)  # or this thread would take it again before that one has the GIL
 
     def _finish_begun(self) -> None:
         if job := self._begun:
@@ -252,6 +257,7 @@ class Worker:
 
     def _do(self, jobs: list[_Job]) -> None:
         with self.using:
+            self._pool._unstarted.difference_update(jobs)
             is_passed_on = self._begun and self._pool._pass_on(self, jobs)  # it may wait for a lock for long
             self._finish_begun()
             if is_passed_on:
