@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _encode = msgspec.json.Encoder().encode
 _untyped = msgspec.json.Decoder()
+_SCALARS = frozenset({str, int, bool, type(None)})
 
 
 def scrub(text: str) -> str:
@@ -70,6 +71,9 @@ def copy_json[T](value: T) -> T:
     """A copy of plain JSON data, far cheaper than `copy.deepcopy`."""
     if not isinstance(value, (dict, list)):
         return value
+    flat: Any = value
+    if type(flat) is dict and _SCALARS.issuperset(map(type, flat.values())):  # as most arguments are
+        return cast(T, flat.copy())
     try:
         copied: T = _untyped.decode(_encode(value))
     except ValueError, RecursionError:

@@ -5,6 +5,7 @@ import atexit
 import os
 import sys
 import threading
+import types
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator, Iterable
 from concurrent.futures import Future
 from functools import partial
@@ -114,6 +115,12 @@ def iterate[T](batches: AsyncGenerator[list[T]]) -> Generator[T]:
     finally:
         if can_block():
             wait(batches.aclose())
+
+
+@types.coroutine
+def next_round() -> Generator[None]:
+    """`asyncio.sleep(0)`, at half its cost."""
+    yield
 
 
 def resolve(future: asyncio.Future[None]) -> None:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Literal
 
-from .._base.sync import call_on, resolve
+from .._base.sync import call_on, next_round, resolve
 from .._events import Answer, EndReason, Steer
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class Control:
     async def news(self) -> None:
         """Wait for a `notify`, unless one has come since the last wait."""
         with self.interruptible():
-            await asyncio.sleep(0)  # enough for a quick tool, and half the cost of a future
+            await next_round()  # enough for a quick tool, and half the cost of a future
             if not self._has_news:
                 self._news = asyncio.get_running_loop().create_future()
                 if not self._has_news:  # another thread may have come in between

@@ -1,6 +1,5 @@
 """How a loop speaks to its application: events to the reader, issues to both reader and log, and callbacks."""
 
-import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, overload
 
@@ -8,6 +7,7 @@ from msgspec import Struct
 
 from .._base.callbacks import MaybeAwaitable, settled
 from .._base.json import scrub
+from .._base.sync import next_round
 from .._errors import Blocked, StoreError, logger, safe_text
 from .._events import Event, RequestKind, ToolActionRequest
 from .._log.journal import Journal
@@ -65,7 +65,7 @@ class Reporter:
         """Wait until the reader has seen everything, so that what it does in reply comes before the next step."""
         if not self.channel.is_read:
             with self._control.interruptible():
-                await asyncio.sleep(0)  # enough for a quick reader, and half the cost of a future
+                await next_round()  # enough for a quick reader, and half the cost of a future
                 if not self.channel.is_read and (caught_up := self.channel.caught_up()):
                     await caught_up
         self._control.check()

@@ -141,7 +141,8 @@ class Repairer:
         if is_paused and not user:
             last.user = []
         self._blocks, self._start, self._is_paused = blocks, start, is_paused
-        self._used_ids.difference_update(result.call_id for result in last.results)
+        for result in last.results:
+            self._used_ids.discard(result.call_id)
         yield last
 
     def _usable_part(self, part: Part) -> list[Text | File]:

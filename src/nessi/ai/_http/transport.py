@@ -309,7 +309,8 @@ class Response:
         """Drop the connection, unless the body has ended and it went back to the pool."""
         if self._timer:
             self._timer.cancel()
-        self._response.close()
+        if self._response.connection:
+            self._response.close()
 
     def _check_time(self) -> None:
         # One timer that looks again when it fires costs far less than a timeout for each read.

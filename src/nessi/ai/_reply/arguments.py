@@ -44,7 +44,7 @@ def as_meant(call: ToolCall, fragments: Sequence[str], tools: Sequence[ToolSpec]
         call = replace(call, name=tool.name)
     if not call.args:
         return call
-    with suppress(RecursionError, ArithmeticError):
+    try:
         parameters = parameters_of(encode(tool.parameters))
         try:
             args = parameters.mend_arguments(call.args)
@@ -58,6 +58,8 @@ def as_meant(call: ToolCall, fragments: Sequence[str], tools: Sequence[ToolSpec]
                 json.dumps(args, default=float)
             )  # without Decimals, and within the limits
             return replace(call, args=plain) if isinstance(plain, dict) else call
+    except RecursionError, ArithmeticError:
+        pass
     return call
 
 

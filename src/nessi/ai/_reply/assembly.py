@@ -79,7 +79,10 @@ class Draft:
     @property
     def lacks_arguments(self) -> bool:
         """It has none so far, or a placeholder."""
-        return all(not part.strip("{} \r\n\t") or part == "null" for part in self.parts)
+        for part in self.parts:  # noqa: SIM110 (a generator that is left early costs several times as much)
+            if part.strip("{} \r\n\t") and part != "null":
+                return False
+        return True
 
     @property
     def has_whole_arguments(self) -> bool:
@@ -342,7 +345,7 @@ class Reply:
         blocks = [draft.block for draft in self._drafts if draft.block]
         if reason in ("stop", "tool_use"):
             # Vendors' own word on this misleads in both directions.
-            reason = "tool_use" if any(isinstance(block, ToolCall) for block in blocks) else "stop"
+            reason = "tool_use" if ToolCall in map(type, blocks) else "stop"
         return AssistantMessage(
             blocks,
             self.model,
@@ -359,7 +362,9 @@ class Reply:
         return scrub(text.removesuffix(draft.half))
 
     def _close_call(self, draft: Draft, args: dict[str, Any]) -> None:
-        is_copy = any(twin.args == args or not (args or twin.lacks_arguments) for twin in draft.twins)
+        is_copy = False
+        for twin in draft.twins:
+            is_copy |= twin.args == args or not (args or twin.lacks_arguments)
         draft.args = args
         self._close(draft, None if is_copy else ToolCall(draft.call_id, draft.name, args))
 

@@ -62,7 +62,7 @@ class _Place:
             places = [self._item(index) for index in range(self._prefix + 1)]
             items = [places[min(index, self._prefix)].mend(item) for index, item in enumerate(value)]
             return value if all(map(operator.is_, items, value, strict=False)) else items
-        return self._mend_number(value) if isinstance(value, float | Decimal) else value
+        return self._mend_number(value) if isinstance(value, (float, Decimal)) else value
 
     def _mend_string(self, text: str) -> Any:
         if self._choices and (choice := only_match(text, self._choices, _letters)) is not None:
