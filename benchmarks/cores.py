@@ -22,22 +22,27 @@ def _timed() -> float:
     return time.thread_time() - started
 
 
-def _move_to_fastest() -> float:
-    """Returns that core's reading. The thread is not pinned, which would make waking other threads cheaper."""
+def _read_each() -> list[float]:
+    """It ends on the fastest core. The thread is not pinned there, which would make waking others cheaper."""
     allowed, readings = os.sched_getaffinity(0), {}
     for core in sorted(allowed)[:_MOST_CORES]:
         os.sched_setaffinity(0, [core])
         readings[core] = reading()
     os.sched_setaffinity(0, [min(readings, key=readings.get)])
     os.sched_setaffinity(0, allowed)
-    return min(readings.values())
+    return list(readings.values())
 
 
-def wait_for(full_speed: float, seconds: float) -> float:
-    """Move to a core of that speed as soon as there is one, or give up. Returns the best reading."""
-    deadline, best = time.monotonic() + seconds, reading()
+def slowest() -> float:
+    """For work in other threads, which may run on any core."""
+    return max(_read_each())
+
+
+def wait_for(full_speed: float, seconds: float, *, everywhere: bool = False) -> float:
+    """Wait until a core has that speed and move to it, or until all have. Returns the best reading."""
+    deadline, best = time.monotonic() + seconds, slowest() if everywhere else reading()
     while best > full_speed * SAME_SPEED:
-        best = min(best, _move_to_fastest())
+        best = min(best, slowest() if everywhere else min(_read_each()))
         if time.monotonic() >= deadline:
             break
     return best

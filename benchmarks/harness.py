@@ -153,9 +153,15 @@ class Harness(ExitStack):
         is_cold = any(entry.workload.method == "cold" for entry in entries.values())
         wanted = 2 * rounds - 1 if is_cold else rounds  # a cold sample is a single reading
 
+        def good(label: str) -> list[dict[str, float]]:
+            samples = taken[label]
+            return (
+                samples if entries[label].workload.is_paced else cores.undisturbed(samples, self._full_speed)
+            )
+
         def needs_more(label: str) -> bool:
-            good = len(cores.undisturbed(taken[label], self._full_speed))
-            return good < wanted and spent[label] < _SECONDS_PER_ENTRY * rounds * (1 if good else _PATIENCE)
+            count = len(good(label))
+            return count < wanted and spent[label] < _SECONDS_PER_ENTRY * rounds * (1 if count else _PATIENCE)
 
         while due := list(filter(needs_more, order)):
             for label in due:
@@ -164,10 +170,7 @@ class Harness(ExitStack):
                 spent[label] += time.monotonic() - started
                 self._full_speed = min(self._full_speed, taken[label][-1]["core"])
             order.reverse()
-        return {label: self._kept(samples) for label, samples in taken.items()}
-
-    def _kept(self, taken: list[dict[str, float]]) -> Samples:
-        good = cores.undisturbed(taken, self._full_speed)
-        samples = Samples(good or cores.least_disturbed(taken))
-        samples.is_disturbed = not good
-        return samples
+        kept = {label: Samples(good(label) or cores.least_disturbed(taken[label])) for label in entries}
+        for label, samples in kept.items():
+            samples.is_disturbed = not good(label)
+        return kept

@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from . import cores
 from .workloads import Script, Setup, Workload, exchanges, make_tool, prose
@@ -36,6 +37,8 @@ class Bench:
         self.calls: list[tuple[str, dict]] = []
         self.probe: Callable[[], None] | None = None
         """Called inside every tool call."""
+        self._is_threaded = False
+        """Other threads do much of the work."""
 
     async def runner(self, script: Script):
         padding = prose(self.workload.result_chars)
@@ -58,9 +61,10 @@ class Bench:
         self.calls.clear()
         if self.workload.method not in ("cold", "define"):  # which count all of their time
             gc.collect()
-        cpu, wall = time.process_time(), time.monotonic()
+        own, cpu, wall = time.thread_time(), time.process_time(), time.monotonic()
         await asyncio.gather(*(runner.run(state, deltas.append) for state, deltas in conversations))
         figures = {"cpu": time.process_time() - cpu, "wall": time.monotonic() - wall}
+        self._is_threaded = time.thread_time() - own < 0.6 * figures["cpu"]
         expected = "".join(script.answer(history + stored, script.calls * script.width))
         for _, deltas in conversations:
             if (text := "".join(deltas)) != expected:
@@ -79,13 +83,16 @@ class Bench:
 
     async def median(self, measure: Callable[[], Awaitable[Figures]]) -> Figures:
         """The repeat with the median CPU, of those that had the fastest core from start to end."""
-        cores.wait_for(self.job["full_speed"], _WAITS * self.job["seconds"])
+        is_paced = self.workload.is_paced
+        wait = partial(cores.wait_for, self.job["full_speed"], everywhere=self._is_threaded)
+        read = cores.slowest if self._is_threaded else cores.reading
+        wait(0 if is_paced else _WAITS * self.job["seconds"])
         deadline, repeats = time.monotonic() + self.job["seconds"], []
         while not repeats or (len(repeats) < _MOST_REPEATS and time.monotonic() < deadline):
-            before = cores.wait_for(self.job["full_speed"], 0)
+            before = wait(0)
             repeats.append(figures := await measure())
-            figures["core"] = max(before, cores.reading())
-        repeats = cores.least_disturbed(repeats)
+            figures["core"] = max(before, read())
+        repeats = repeats if is_paced else cores.least_disturbed(repeats)
         return sorted(repeats, key=lambda each: each["cpu"])[(len(repeats) - 1) // 2]
 
 

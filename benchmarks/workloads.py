@@ -86,6 +86,11 @@ class Workload(NamedTuple):
     loops: int = 1
     result_chars: int = 0
 
+    @property
+    def is_paced(self) -> bool:
+        """Its client sleeps for seconds and wakes on any core, so no reading tells which speed it had."""
+        return self.script.gap_ms > 0
+
 
 class Setup(NamedTuple):
     """What a runner is made from."""

@@ -99,7 +99,7 @@ def test_another_checkout_brings_its_own_nessi(harness, tmp_path):
         harness.sample(Entry("nessi", Workload(), checkout=tmp_path))
 
 
-def compared(samples):
+def compared(samples, gap_ms=0):
     """Each entry's samples are given, as CPU and the slowness of the core. Its last one repeats."""
 
     class Given(Harness):
@@ -109,13 +109,20 @@ def compared(samples):
             cpu, slowness = left.pop(0) if len(left) > 1 else left[0]
             return {"cpu": cpu, "core": slowness * 1e-9}
 
-    return Given(None, None, seconds=0).compare({name: Entry(name, Workload()) for name in samples}, 3)
+    return Given(None, None, seconds=0).compare(
+        {name: Entry(name, Workload(Script(gap_ms=gap_ms))) for name in samples}, 3
+    )
 
 
 def test_a_sample_on_a_slowed_core_is_taken_again_whoever_it_favours():
     found = compared({"ours": [(2, 2), (9, 1), (8, 1.1), (7, 1)], "peer": [(40, 2), (41, 2), (20, 1)]})
     assert [[each["cpu"] for each in samples] for samples in found.values()] == [[9, 8, 7], [20, 20, 20]]
     assert not any(samples.is_disturbed for samples in found.values())
+
+
+def test_every_sample_of_a_paced_reply_counts():
+    found = compared({"ours": [(1, 1), (3, 2), (4, 2)]}, gap_ms=5)
+    assert (found["ours"].median(), found["ours"].is_disturbed) == (3, False)
 
 
 def test_an_entry_that_had_only_a_slowed_core_is_named(monkeypatch, harness):
