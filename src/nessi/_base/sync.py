@@ -119,7 +119,7 @@ def iterate[T](batches: AsyncGenerator[list[T]]) -> Generator[T]:
 
 @types.coroutine
 def next_round() -> Generator[None]:
-    """`asyncio.sleep(0)`, at half its cost."""
+    """`asyncio.sleep(0)`, with one frame less."""
     yield
 
 

@@ -79,7 +79,7 @@ class Draft:
     @property
     def lacks_arguments(self) -> bool:
         """It has none so far, or a placeholder."""
-        for part in self.parts:  # noqa: SIM110 (a generator that is left early costs several times as much)
+        for part in self.parts:  # noqa: SIM110 (a generator that is left early costs more)
             if part.strip("{} \r\n\t") and part != "null":
                 return False
         return True
@@ -362,9 +362,7 @@ class Reply:
         return scrub(text.removesuffix(draft.half))
 
     def _close_call(self, draft: Draft, args: dict[str, Any]) -> None:
-        is_copy = False
-        for twin in draft.twins:
-            is_copy |= twin.args == args or not (args or twin.lacks_arguments)
+        is_copy = any(twin.args == args or not (args or twin.lacks_arguments) for twin in draft.twins)
         draft.args = args
         self._close(draft, None if is_copy else ToolCall(draft.call_id, draft.name, args))
 
